@@ -1,0 +1,1 @@
+"""Data, scenarios, methods, training and reports."""

@@ -1,0 +1,32 @@
+"""The error for bad input, and the checks on single values that raise it."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class InputError(ValueError):
+    """A file, value or setting that can't be used. The message names the cause."""
+
+
+def require_whole(name: str, value: object, least: int = 1, most: float = math.inf) -> None:
+    """Refuse anything but an integer in `least..most`."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        span = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
+        raise InputError(f"{name} must be a whole number {span}, not {value!r}.")
+
+
+def require_amount(name: str, value: object) -> None:
+    """Refuse anything but a finite number of 0 or more."""
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise InputError(f"{name} must be a finite number of 0 or more, not {value!r}.")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuse anything but one of `choices`."""
+    if value not in choices:
+        raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")

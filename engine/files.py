@@ -1,0 +1,65 @@
+"""Files that appear whole or not at all, and the JSON documents among them."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fastgcil.engine.errors import InputError
+
+PathLike = str | os.PathLike[str]
+PARTIAL = ".partial"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch file, which takes the place of `path` once the block has ended well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, document: dict[str, Any], indent: int | None = None) -> None:
+    write_text(path, json.dumps(document, indent=indent) + "\n")
+
+
+def read_json(path: Path, *keys: str) -> dict[str, Any]:
+    """Read a JSON object that has at least these keys."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} can't be read as JSON: {error}") from error
+    missing = [key for key in keys if not isinstance(document, dict) or key not in document]
+    if missing:
+        raise InputError(f"{path} lacks {', '.join(map(repr, missing))}.")
+    return dict(document)
+
+
+def read_versioned(path: Path, version: int, *keys: str) -> dict[str, Any]:
+    """Read a JSON document of fastgcil's own, whose `format` must be `version`."""
+    found = read_json(path, "format")["format"]
+    if found != version:
+        raise InputError(
+            f"{path} has format {found!r}, and this release reads format {version}. "
+            "Upgrade fastgcil."
+        )
+    return read_json(path, *keys)
+
+
+def is_stray(name: str) -> bool:
+    """Whether a file or folder of this name is an operating system's or a tool's litter."""
+    litter = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+    return name.startswith(".") or name.casefold() in litter

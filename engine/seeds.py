@@ -1,0 +1,14 @@
+"""Independent random generators, keyed by seed, purpose and phase."""
+
+import zlib
+
+import numpy as np
+
+from fastgcil.engine.errors import require_whole
+
+
+def generator(seed: int, purpose: str, *place: int) -> np.random.Generator:
+    """A generator that no draw for another purpose or place (phase, epoch, rank) can disturb."""
+    require_whole("A seed", seed, 0)
+    key = (zlib.crc32(purpose.encode()), *place)
+    return np.random.default_rng(np.random.SeedSequence(int(seed), spawn_key=key))
