@@ -1,0 +1,153 @@
+"""Batch assembly on the CPU: gather, crop, flip, mix, normalise and targets in one Numba pass.
+
+Indices into pixels are unsigned. A signed one brings a wrap-around test into the loop, and LLVM
+then leaves the loop scalar.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import int64, njit, prange, types, uint64
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from fastgcil.kernels.layout import BOX_X, BOX_Y, CUT_COLUMNS, PARTNER, ROW, VIEW, WEIGHT
+
+Array = NDArray[Any]
+
+RUN = 8  # Pixels in one vector move.
+SPAN = 1536  # Values normalised in one loop: whole pixels, whole vectors, and small enough for L1.
+
+
+def _mover(pixel_order: range) -> Any:
+    """An intrinsic that copies RUN pixels in this order. LLVM doesn't find the mirror's shuffle."""
+    lanes = [3 * pixel + channel for pixel in pixel_order for channel in range(3)]
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        vector = ir.VectorType(ir.IntType(8), len(lanes))
+
+        def address(position: int) -> Any:
+            array = context.make_array(signature.args[position])
+            data = array(context, builder, arguments[position]).data
+            return builder.bitcast(
+                builder.gep(data, [arguments[position + 1]]), vector.as_pointer()
+            )
+
+        pixels = builder.load(address(2), align=1)
+        order = ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), lanes)
+        builder.store(builder.shuffle_vector(pixels, pixels, order), address(0), align=1)
+
+    def move(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
+        return types.void(target, types.int64, source, types.int64), emit
+
+    return intrinsic(move)
+
+
+_copy_run = _mover(range(RUN))
+_mirror_run = _mover(range(RUN - 1, -1, -1))
+
+
+@njit(cache=True)
+def _crop(tile: Array, pixels: Array, start: int, view: int, height: int, width: int) -> None:
+    """Fill `tile` with the view of the image at `start`, black outside the image."""
+    down, right, mirrored = int64(np.int8(view)), int64(np.int8(view >> 8)), view >> 16
+    if down or right:
+        tile[:] = 0
+    count = width - abs(right)
+    left = max(0, right if mirrored else -right)
+    for y in range(max(0, -down), min(height, height - down)):
+        to = 3 * (y * width + left)
+        at = start + 3 * ((y + down) * width + max(0, right))
+        if count < RUN:
+            for x in range(count):
+                origin = at + 3 * (count - 1 - x if mirrored else x)
+                for channel in range(3):
+                    tile[to + 3 * x + channel] = pixels[origin + channel]
+        elif mirrored:
+            last = 3 * (count - RUN)
+            for x in range(0, last, 3 * RUN):
+                _mirror_run(tile, to + x, pixels, at + last - x)
+            _mirror_run(tile, to + last, pixels, at)
+        else:
+            last = 3 * (count - RUN)
+            for x in range(0, last, 3 * RUN):
+                _copy_run(tile, to + x, pixels, at + x)
+            _copy_run(tile, to + last, pixels, at + last)
+
+
+@njit(cache=True, nogil=True)
+def assemble_lines(
+    pixels: Array,
+    starts: Array,
+    labels: Array,
+    affine: Array,
+    plan: Array,
+    first: int,
+    images: Array,
+    targets: Array,
+) -> None:
+    """Serve the plan from line `first` into images [n, H, W, 3] and targets [n] or [n, classes]."""
+    count, height, width, _ = images.shape
+    size = height * width * 3
+    values = images.reshape(count * size)
+    weights = plan.view(np.float32)
+    own, other = np.empty(size, np.uint8), np.empty(size, np.uint8)
+    scale, shift = np.empty(SPAN, np.float32), np.empty(SPAN, np.float32)
+    for pixel in range(uint64(SPAN // 3)):
+        for channel in range(uint64(3)):
+            scale[uint64(3) * pixel + channel] = affine[0, channel]
+            shift[uint64(3) * pixel + channel] = affine[1, channel]
+
+    for image in range(count):
+        line = first + image
+        partner = line + plan[line, PARTNER]
+        weight = weights[line, WEIGHT]
+        rest = np.float32(1) - weight
+        _crop(own, pixels, starts[plan[line, ROW]], plan[line, VIEW], height, width)
+        if rest:
+            _crop(other, pixels, starts[plan[partner, ROW]], plan[partner, VIEW], height, width)
+        cut = plan.shape[1] == CUT_COLUMNS
+        if cut:
+            for y in range(plan[line, BOX_Y] & 0xFFFF, plan[line, BOX_Y] >> 16):
+                begin = uint64(3 * (y * width + (plan[line, BOX_X] & 0xFFFF)))
+                for i in range(begin, uint64(3 * (y * width + (plan[line, BOX_X] >> 16)))):
+                    own[i] = other[i]
+
+        for done in range(0, size, SPAN):
+            at, to, span = uint64(done), uint64(image * size + done), uint64(min(SPAN, size - done))
+            if rest and not cut:
+                for i in range(span):
+                    mixed = weight * np.float32(own[at + i]) + rest * np.float32(other[at + i])
+                    values[to + i] = mixed * scale[i] + shift[i]
+            else:
+                for i in range(span):
+                    values[to + i] = np.float32(own[at + i]) * scale[i] + shift[i]
+
+        if targets.ndim == 1:
+            targets[image] = labels[plan[line, ROW]]
+        else:
+            targets[image, :] = 0
+            targets[image, labels[plan[line, ROW]]] = weight
+            targets[image, labels[plan[partner, ROW]]] += rest
+
+
+@njit(cache=True, parallel=True)
+def assemble_parts(
+    pixels: Array,
+    starts: Array,
+    labels: Array,
+    affine: Array,
+    plan: Array,
+    first: int,
+    images: Array,
+    targets: Array,
+    parts: int,
+) -> None:
+    """The same as `assemble_lines`, shared among `parts` threads."""
+    for part in prange(parts):
+        low = int64(part) * len(images) // parts
+        high = (int64(part) + 1) * len(images) // parts
+        assemble_lines(
+            pixels, starts, labels, affine, plan, first + low, images[low:high], targets[low:high]
+        )

@@ -1,0 +1,108 @@
+"""Batch assembly on the GPU: gather, crop, flip, mix, normalise and targets in one launch."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastgcil.kernels import layout
+
+ROW = tl.constexpr(layout.ROW)
+VIEW = tl.constexpr(layout.VIEW)
+PARTNER = tl.constexpr(layout.PARTNER)
+WEIGHT = tl.constexpr(layout.WEIGHT)
+BOX_Y = tl.constexpr(layout.BOX_Y)
+BOX_X = tl.constexpr(layout.BOX_X)
+CUT_COLUMNS = tl.constexpr(layout.CUT_COLUMNS)
+
+VALUES_A_PROGRAM = 1024
+
+
+@triton.jit
+def _view(
+    pixels: tl.tensor,
+    starts: tl.tensor,
+    entry: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    channel: tl.tensor,
+    wanted: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """These values of the crop that a plan's line describes, black outside the image."""
+    view = tl.load(entry + VIEW)
+    y += view.to(tl.int8).to(tl.int32)
+    x = tl.where(view >> 16 != 0, WIDTH - 1 - x, x) + (view >> 8).to(tl.int8).to(tl.int32)
+    inside = wanted & (y >= 0) & (y < HEIGHT) & (x >= 0) & (x < WIDTH)
+    image = pixels + tl.load(starts + tl.load(entry + ROW))
+    return tl.load(image + ((y * WIDTH + x) * 3 + channel), mask=inside, other=0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["first", "stride"])
+def assemble_kernel(
+    pixels: tl.tensor,
+    starts: tl.tensor,
+    labels: tl.tensor,
+    affine: tl.tensor,
+    plan: tl.tensor,
+    cursor: tl.tensor,
+    images: tl.tensor,
+    targets: tl.tensor,
+    first: tl.tensor,
+    stride: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CLASSES: tl.constexpr,  # 0 asks for class ids, and no mixing.
+    BLOCK: tl.constexpr,
+) -> None:
+    image = tl.program_id(0).to(tl.int64)
+    index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    wanted = index < HEIGHT * WIDTH * 3
+    y, x, channel = index // (WIDTH * 3), index // 3 % WIDTH, index % 3
+
+    entry = plan + (first + tl.load(cursor) * stride + image) * COLUMNS
+    label = tl.load(labels + tl.load(entry + ROW))
+    value = _view(pixels, starts, entry, y, x, channel, wanted, HEIGHT, WIDTH)
+    if CLASSES == 0:
+        tl.store(targets + image, label, mask=tl.program_id(1) == 0)
+    else:
+        partner = entry + tl.load(entry + PARTNER) * COLUMNS
+        weight = tl.load(entry + WEIGHT).to(tl.float32, bitcast=True)
+        other = _view(pixels, starts, partner, y, x, channel, wanted, HEIGHT, WIDTH)
+        if COLUMNS == CUT_COLUMNS:
+            box_y, box_x = tl.load(entry + BOX_Y), tl.load(entry + BOX_X)
+            in_rows = (y >= (box_y & 0xFFFF)) & (y < (box_y >> 16))
+            in_columns = (x >= (box_x & 0xFFFF)) & (x < (box_x >> 16))
+            value = tl.where(in_rows & in_columns, other, value)
+        else:
+            value = weight * value + (1 - weight) * other
+        other_label = tl.load(labels + tl.load(partner + ROW))
+        mass = tl.where(index == label, weight, 0) + tl.where(index == other_label, 1 - weight, 0)
+        tl.store(targets + image * CLASSES + index, mass, mask=index < CLASSES)
+
+    value = value * tl.load(affine + channel) + tl.load(affine + 3 + channel)
+    tl.store(images + image * (HEIGHT * WIDTH * 3) + index, value, mask=wanted)
+
+
+def assemble(
+    pixels: Tensor,
+    starts: Tensor,
+    labels: Tensor,
+    affine: Tensor,
+    plan: Tensor,
+    cursor: Tensor,
+    images: Tensor,
+    targets: Tensor,
+    first: int,
+    stride: int,
+) -> None:
+    """Serve the plan from line `first + cursor * stride` into images [n, H, W, 3] and targets."""
+    count, height, width, _ = images.shape
+    classes = targets.shape[1] if targets.ndim == 2 else 0
+    grid = (count, triton.cdiv(max(height * width * 3, classes), VALUES_A_PROGRAM))
+    assemble_kernel[grid](
+        *(pixels, starts, labels, affine, plan, cursor, images, targets, first, stride),
+        *(height, width, plan.shape[1], classes, VALUES_A_PROGRAM),
+        enable_fp_fusion=False,  # Rounds as the CPU kernel does.
+    )

@@ -1,0 +1,50 @@
+"""The quadratic programme of `qp_cpu` as one Triton program, so that a graph can hold it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastgcil.kernels import qp_cpu
+
+GREEDY = tl.constexpr(qp_cpu.GREEDY)
+MOST_SWAPS = tl.constexpr(qp_cpu.MOST_SWAPS)
+SLACK = tl.constexpr(qp_cpu.SLACK)
+
+
+@triton.jit(do_not_specialize=["size"])
+def solve_kernel(
+    hessian: tl.tensor, linear: tl.tensor, solution: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    index = tl.arange(0, BLOCK)
+    real = index < size
+    cells = index[:, None] * size + index[None, :]
+    tableau = tl.load(hessian + cells, mask=real[:, None] & real[None, :], other=0)
+    basic = tl.load(linear + index, mask=real, other=0)
+    free = tl.zeros([BLOCK], tl.int32)
+    floor = -SLACK * tl.max(tl.abs(basic))
+    swaps = 0
+    first_negative = tl.min(tl.where(basic < floor, index, BLOCK))
+    while (first_negative < size) & (swaps < MOST_SWAPS * size):
+        most_negative = tl.min(tl.where(basic == tl.min(basic), index, BLOCK))
+        chosen = index == tl.where(swaps < GREEDY * size, most_negative, first_negative)
+        row = tl.sum(tl.where(chosen[:, None], tableau, 0), 0)
+        column = tl.sum(tl.where(chosen[None, :], tableau, 0), 1)
+        pivot, value = tl.sum(tl.where(chosen, row, 0)), tl.sum(tl.where(chosen, basic, 0))
+        row -= chosen.to(tl.float64)
+        column = (column + chosen.to(tl.float64)) / pivot
+        basic -= column * value
+        tableau -= column[:, None] * row[None, :]
+        free ^= chosen.to(tl.int32)
+        swaps += 1
+        first_negative = tl.min(tl.where(basic < floor, index, BLOCK))
+    answer = tl.where((free != 0) & (basic > 0), basic, 0)
+    tl.store(solution + index, tl.where(first_negative < size, float("nan"), answer), mask=real)
+
+
+def solve(hessian: Tensor, linear: Tensor) -> Tensor:
+    """Both arguments are contiguous and float64."""
+    solution = torch.empty_like(linear)
+    block = max(32, triton.next_power_of_2(len(linear)))
+    solve_kernel[(1,)](hessian, linear, solution, len(linear), block, num_warps=block // 8)
+    return solution
