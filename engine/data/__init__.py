@@ -1,0 +1,1 @@
+"""Stores of labelled images, and the ways into and out of them."""

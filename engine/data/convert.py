@@ -1,0 +1,137 @@
+"""Streams a source into `train.beton` and `test.beton`."""
+
+import math
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from fastgcil.engine.data import sidecar
+from fastgcil.engine.data.beton_writer import BetonWriter
+from fastgcil.engine.data.blobs import Image
+from fastgcil.engine.data.images import to_rgb
+from fastgcil.engine.data.labels import Label, as_label, class_ids
+from fastgcil.engine.data.sources import MAX_ROWS, Options, Sample, Source
+from fastgcil.engine.data.store import CHUNK_BYTES
+from fastgcil.engine.data.threads import map_in_threads
+from fastgcil.engine.errors import InputError
+
+MOST_SAMPLES_A_CHUNK = 256  # Encoded images wait in memory at their full size.
+
+
+class _Target:
+    """One store being written."""
+
+    def __init__(self, path: Path, capacity: int, shape: tuple[int, int], stack: ExitStack) -> None:
+        self.path = path
+        self.writer = BetonWriter(stack.enter_context(path.open("wb")), capacity, shape)
+        self.summarizer = sidecar.Summarizer()
+        self.labels: list[Label] = []
+
+    def add(self, converted: list[tuple[Image, Label]]) -> None:
+        if converted:
+            images = np.array([image for image, _ in converted], order="C")
+            self.writer.add(images)
+            self.summarizer.add(images)
+            self.labels += [label for _, label in converted]
+
+
+def convert(source: Source, name: str, folder: Path, options: Options) -> None:
+    """Write the stores into `folder`, which the caller discards if this fails."""
+    capacities = {split: rows for split, (rows, _) in source.splits.items()}
+    total = sum(capacities.values())
+    if options.holdout:
+        if "test" in capacities:
+            raise InputError(f"{name} has a test split of its own; leave out holdout.")
+        capacities["test"] = total
+    for split, rows in capacities.items():
+        if not 0 < rows <= MAX_ROWS:
+            raise InputError(
+                f"The {split} split of {name} has {rows:,} rows, not 1 to {MAX_ROWS:,}."
+            )
+
+    console = Console(stderr=True)
+    with ExitStack() as stack:
+        progress = Progress(console=console, transient=True, disable=not console.is_terminal)
+        task = stack.enter_context(progress).add_task("Converting", total=total)
+        targets: dict[str, _Target] = {}
+        seen: Counter[Label] = Counter()
+        for split, chunk in _chunks(source, options.size):
+            if not targets:
+                shape = chunk[0][0].shape[:2]
+                _require_room(folder, total * chunk[0][0].size)
+                for each, rows in capacities.items():
+                    targets[each] = _Target(folder / f"{each}.beton", rows, shape, stack)
+            kept, held = _hold_out(chunk, options.holdout, seen) if options.holdout else (chunk, [])
+            targets[split].add(kept)
+            if held:
+                targets["test"].add(held)
+            progress.advance(task, len(chunk))
+
+        ids, names = class_ids(chain(*(t.labels for t in targets.values())), source.class_names)
+        summaries = {}
+        for split, target in targets.items():
+            if not target.labels:
+                raise InputError(f"A holdout of {options.holdout} leaves {name} no {split} images.")
+            labels = np.array([ids[str(label)] for label in target.labels])
+            target.writer.finish(labels)
+            summaries[split] = target.summarizer.finish(labels, shape)
+
+    about = sidecar.About(name, tuple(names), source.synthetic, summaries["train"].statistics)
+    for split, target in targets.items():
+        sidecar.write(target.path, target.path, about, summaries[split], shape)
+
+
+def _chunks(source: Source, size: int | None) -> Iterator[tuple[str, list[tuple[Image, Label]]]]:
+    """Converted samples of one shape, a few megabytes at a time."""
+    first: tuple[str, Image] | None = None
+
+    def converted(sample: Sample) -> tuple[Image, Label]:
+        try:
+            image = to_rgb(sample.image, size)
+            if first and image.shape != first[1].shape:
+                raise InputError(
+                    f"it is {image.shape[0]}×{image.shape[1]}, and {first[0]} is "
+                    f"{first[1].shape[0]}×{first[1].shape[1]}. Give --size (size= in Python)."
+                )
+            return image, as_label(sample.label, source.class_names)
+        except InputError as error:
+            raise InputError(f"{sample.place}: {error}") from error
+
+    step = 1
+    for split, (_, samples) in source.splits.items():
+        while chunk := list(islice(samples, step)):
+            # On small images, threads only fight over the interpreter's lock.
+            large = first is not None and (size is not None or first[1].size > 1 << 15)
+            results = map_in_threads(converted, chunk) if large else [*map(converted, chunk)]
+            first = first or (chunk[0].place, results[0][0])
+            step = min(MOST_SAMPLES_A_CHUNK, max(1, CHUNK_BYTES // first[1].size))
+            yield split, results
+
+
+def _hold_out(
+    chunk: list[tuple[Image, Label]], share: float, seen: Counter[Label]
+) -> tuple[list[tuple[Image, Label]], list[tuple[Image, Label]]]:
+    """Part the samples so that evenly spaced ones, `share` of each class, are held out."""
+    kept: list[tuple[Image, Label]] = []
+    held: list[tuple[Image, Label]] = []
+    for image, label in chunk:
+        before, after = (math.floor((seen[label] + i) * share + 1e-9) for i in (0, 1))
+        (held if after > before else kept).append((image, label))
+        seen[label] += 1
+    return kept, held
+
+
+def _require_room(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise InputError(
+            f"The store needs {needed / 1e9:,.1f} GB, and {folder.parent} has {free / 1e9:,.1f} GB "
+            "free. Choose another place or a smaller --size."
+        )

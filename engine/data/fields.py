@@ -1,0 +1,38 @@
+"""Tells by their names which fields hold the image and the label, and which files a split."""
+
+import re
+
+from fastgcil.engine.errors import InputError
+
+IMAGE_NAMES = ("image", "img", "images", "x", "data")
+LABEL_NAMES = ("label", "fine_label", "labels", "fine_labels", "target", "targets", "class", "y")
+
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+
+
+def choose_field(
+    role: str, candidates: list[str], usual: tuple[str, ...], wanted: str | None
+) -> str:
+    """The field that the user named, or the only candidate, or the only one with a usual name."""
+    if wanted is not None:
+        matches = [name for name in candidates if name == wanted]
+    elif len(candidates) == 1:
+        matches = candidates
+    else:
+        matches = [name for name in candidates if name.casefold() in usual]
+    if len(matches) == 1:
+        return matches[0]
+    if not candidates:
+        raise InputError(f"no field can be the {role}.")
+    problem = f"can't tell which field is the {role}" if wanted is None else f"no field {wanted!r}"
+    raise InputError(
+        f"{problem}. Name one of {candidates} with --{role}-field ({role}_field= in Python)."
+    )
+
+
+def split_of(name: str) -> tuple[str | None, str]:
+    """The split ("train", "test" or "val") that a word of `name` means, and its other words."""
+    words = re.findall(r"[^\W\d_]+", name.casefold())
+    split = next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), None)
+    return split, "_".join(word for word in words if word not in _SPLITS)

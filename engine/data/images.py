@@ -1,0 +1,96 @@
+"""One image, in whatever form it came, as uint8 RGB pixels of the wanted size."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+
+from fastgcil.engine.data.blobs import MAX_SIDE, Image
+from fastgcil.engine.errors import InputError
+from fastgcil.engine.rows import as_array
+
+# Pillow would also hand PostScript to an outside interpreter.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
+
+
+def to_rgb(image: Any, size: int | None = None) -> Image:
+    """Convert a file, encoded bytes, a Pillow image, an array or a tensor to [H, W, 3].
+
+    With `size`, the central square is scaled to `size` × `size`.
+    """
+    if isinstance(image, Path | bytes | PIL.Image.Image):
+        picture = _decode(image, size)
+        pixels = np.asarray(picture if size is None else fit(picture, size))
+    else:
+        pixels = _channels_last(as_array(image, "An image"))
+        if pixels.shape[2:] != (3,) or (size and pixels.shape[:2] != (size, size)):
+            return to_rgb(PIL.Image.fromarray(pixels), size)
+    if max(pixels.shape) > MAX_SIDE:
+        raise InputError(f"a side of {max(pixels.shape):,} is over the limit of {MAX_SIDE:,}.")
+    return pixels
+
+
+def central_square(height: int, width: int) -> tuple[int, int, int]:
+    """Its top, left and side."""
+    side = min(height, width)
+    return (height - side) // 2, (width - side) // 2, side
+
+
+def fit(picture: PIL.Image.Image, size: int) -> PIL.Image.Image:
+    top, left, side = central_square(picture.height, picture.width)
+    square = picture.crop((left, top, left + side, top + side))
+    return square.resize((size, size), PIL.Image.Resampling.BILINEAR)
+
+
+def require_bytes(pixels: np.ndarray[Any, Any]) -> None:
+    if pixels.dtype != np.uint8:
+        raise InputError(
+            f"images must be uint8, from 0 to 255, not {pixels.dtype}. Give them as they were "
+            "before ToTensor or any normalising."
+        )
+
+
+def _decode(image: Path | bytes | PIL.Image.Image, size: int | None) -> PIL.Image.Image:
+    try:
+        if isinstance(image, PIL.Image.Image):
+            return _as_seen(image)
+        source = io.BytesIO(image) if isinstance(image, bytes) else image
+        with PIL.Image.open(source, formats=_FORMATS) as picture:
+            if size:  # A large JPEG decodes several times faster at a fraction of its size.
+                picture.draft(None, (4 * size, 4 * size))
+            return _as_seen(picture)
+    except PIL.UnidentifiedImageError as error:
+        raise InputError(f"it won't decode as any of {', '.join(_FORMATS)}.") from error
+    except InputError:
+        raise
+    except Exception as error:  # Pillow's decoders raise half a dozen unrelated types.
+        raise InputError(f"it won't decode: {error}") from error
+
+
+def _as_seen(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Upright, 8-bit RGB, and on white where it is transparent."""
+    picture = PIL.ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I;16"):
+        picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    elif picture.mode in ("I", "F"):
+        require_bytes(np.asarray(picture))
+    if picture.has_transparency_data:
+        white = PIL.Image.new("RGBA", picture.size, "white")
+        picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def _channels_last(pixels: np.ndarray[Any, Any]) -> Image:
+    require_bytes(pixels)
+    if pixels.size and pixels.ndim == 2:
+        return pixels
+    if pixels.size and pixels.ndim == 3:
+        # RGB first, so that [3, H, 4] is a narrow colour image and not three rows of RGBA.
+        for channels in (3, 1, 4):
+            for layout in (pixels, pixels.transpose(1, 2, 0)):
+                if layout.shape[2] == channels:
+                    return layout[..., 0] if channels == 1 else layout
+    raise InputError(f"an array of shape {pixels.shape} is no grey, RGB or RGBA image.")

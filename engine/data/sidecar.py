@@ -1,0 +1,115 @@
+"""What a `.beton` has no room for, kept beside it: checksum, class names and pixel statistics."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from fastgcil.engine.data.blobs import Image
+from fastgcil.engine.errors import InputError
+from fastgcil.engine.files import read_versioned, write_json
+from fastgcil.engine.rows import Labels
+
+FORMAT = 1
+
+Triple = tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Of the pixels, by channel, on a scale of 0 to 1."""
+
+    mean: Triple
+    std: Triple
+
+
+@dataclass(frozen=True)
+class About:
+    """What can't be told from a store's pixels and labels."""
+
+    name: str
+    class_names: tuple[str, ...] = ()
+    synthetic: bool = False
+    normalization: Statistics | None = None  # For a test set: its training set's statistics.
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What one pass over the rows tells. The fingerprint doesn't depend on the container."""
+
+    fingerprint: str
+    statistics: Statistics
+
+
+class Summarizer:
+    """Makes a summary from images that stream past."""
+
+    def __init__(self) -> None:
+        self._hash = xxhash.xxh3_128()
+        self._counts = np.zeros((3, 256), np.int64)
+
+    def add(self, images: Image) -> None:
+        import PIL.Image
+
+        self._hash.update(images.data)
+        # Pillow counts interleaved channels several times faster than np.bincount.
+        strip = PIL.Image.frombytes("RGB", (images.shape[2], images[..., 0, 0].size), images.data)
+        self._counts += np.reshape(strip.histogram(), (3, 256))
+
+    def statistics(self) -> Statistics:
+        levels, shares = np.arange(256) / 255, self._counts / self._counts[0].sum()
+        mean = (shares * levels).sum(1)
+        std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+        return Statistics(tuple(mean.tolist()), tuple(std.tolist()))
+
+    def finish(self, labels: Labels, shape: tuple[int, int]) -> Summary:
+        self._hash.update(np.append(labels, shape).astype("<i8").tobytes())
+        return Summary(self._hash.hexdigest(), self.statistics())
+
+
+def beside(path: Path) -> Path:
+    return path.with_name(path.name + ".json")
+
+
+def checksum(path: Path) -> str:
+    digest, block = xxhash.xxh3_128(), memoryview(bytearray(1 << 19))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(block):
+            digest.update(block[:count])
+    return digest.hexdigest()
+
+
+def write(
+    target: Path, content: Path, about: About, summary: Summary, shape: tuple[int, int]
+) -> None:
+    """Describe the file that is now at `content` and will be at `target`."""
+    head = {"format": FORMAT, "xxh3_128": checksum(content), "shape": shape}
+    write_json(beside(target), head | asdict(summary) | asdict(about), indent=1)
+
+
+def read(path: Path) -> tuple[About, Summary, tuple[int, int]]:
+    """The description of the file at `path`, and its image shape, if the checksum still holds."""
+    document = read_versioned(beside(path), FORMAT, "xxh3_128")
+    if checksum(path) != document["xxh3_128"]:
+        raise InputError(
+            f"{path} doesn't match the checksum in {beside(path).name}: it was cut short or "
+            "altered. Prepare it again from its source."
+        )
+    try:
+        normalization = document["normalization"] and _statistics(document["normalization"])
+        names = tuple(map(str, document["class_names"]))
+        about = About(str(document["name"]), names, bool(document["synthetic"]), normalization)
+        summary = Summary(str(document["fingerprint"]), _statistics(document["statistics"]))
+        height, width = map(int, document["shape"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{beside(path)} is damaged: {error!r}") from error
+    return about, summary, (height, width)
+
+
+def _statistics(values: dict[str, Any]) -> Statistics:
+    mean, std = np.array([values["mean"], values["std"]], np.float64).reshape(2, 3).tolist()
+    if not all(0 <= value <= 1 + 1e-9 for value in mean + std):
+        raise ValueError(f"statistics outside 0..1: {values}")
+    return Statistics((mean[0], mean[1], mean[2]), (std[0], std[1], std[2]))

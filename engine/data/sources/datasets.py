@@ -1,0 +1,54 @@
+"""torch Datasets, or any other sequences of (image, label) pairs."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from fastgcil.engine.data.fields import IMAGE_NAMES, LABEL_NAMES, choose_field
+from fastgcil.engine.data.sources import SPLITS, Options, Sample, Source, Split, betons
+from fastgcil.engine.data.store import Store
+from fastgcil.engine.errors import InputError
+
+
+def read(given: Any, options: Options) -> tuple[str, Source]:
+    """A name and a source, from a training set alone or a pair of training and test set."""
+    datasets = list(given) if isinstance(given, tuple | list) and len(given) == 2 else [given]
+    if all(isinstance(dataset, Store) for dataset in datasets):
+        return datasets[0].about.name, betons.of_stores(*datasets)
+    namings = [tuple(map(str, getattr(dataset, "classes", ()))) for dataset in datasets]
+    if any(getattr(dataset, "target_transform", None) for dataset in datasets):
+        namings = [()]  # The labels no longer count into `classes`.
+    # Each set numbers its own classes, so where their lists differ only the names can be trusted.
+    by_name = all(namings) and len(set(namings)) > 1
+    splits = {}
+    for i, (split, dataset) in enumerate(zip(SPLITS, datasets, strict=False)):
+        if not hasattr(dataset, "__getitem__"):
+            raise InputError(f"A source is a name, a path or a Dataset, not {dataset!r:.60}.")
+        rows = len(dataset) if isinstance(dataset, Sized) else sum(1 for _ in dataset)
+        items = (
+            dataset
+            if isinstance(dataset, IterableDataset)
+            else map(dataset.__getitem__, range(rows))
+        )
+        splits[split] = Split(
+            rows, _samples(split, items, rows, namings[i] if by_name else (), options)
+        )
+    return type(datasets[0]).__name__, Source(splits, () if by_name else max(namings))
+
+
+def _samples(
+    split: str, items: Iterable[Any], rows: int, names: tuple[str, ...], options: Options
+) -> Iterator[Sample]:
+    for row, item in enumerate(items):
+        place = f"The {split} dataset, row {row}"
+        if row >= rows:
+            raise InputError(f"{place}: the dataset gave its length as {rows}.")
+        if isinstance(item, Mapping):
+            image = item[choose_field("image", list(item), IMAGE_NAMES, options.image_field)]
+            label = item[choose_field("label", list(item), LABEL_NAMES, options.label_field)]
+        elif isinstance(item, tuple | list) and len(item) >= 2:
+            image, label = item[:2]
+        else:
+            raise InputError(f"{place}: an item must be (image, label), not {type(item).__name__}.")
+        yield Sample(place, image, names[label] if names else label)

@@ -1,0 +1,102 @@
+"""NumPy's `.npz`: `x_train`, `y_train`, `x_test`, `y_test` in one file, or a file a split."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from fastgcil.engine.data.fields import IMAGE_NAMES, LABEL_NAMES, choose_field, split_of
+from fastgcil.engine.data.sources import Files, Options, Sample, Source, Split, by_split, only_file
+from fastgcil.engine.errors import InputError
+
+MAX_READ_BYTES = 1 << 30  # Of one row, or of a whole array in Fortran order, which can't stream.
+
+
+class _Array(NamedTuple):
+    path: Path
+    member: str
+    shape: tuple[int, ...]
+
+
+def read(files: Files, options: Options) -> Source:
+    named: list[tuple[str | None, tuple[str, _Array]]] = []
+    class_names: tuple[str, ...] = ()
+    for split, paths in files.items():
+        path = only_file(paths, split)
+        with _reading(path), zipfile.ZipFile(path) as archive:
+            for member in (name for name in archive.namelist() if name.endswith(".npy")):
+                key = member.removesuffix(".npy")
+                with archive.open(member) as file:
+                    array = _Array(path, member, _header(file, archive.getinfo(member))[0])
+                own, rest = split_of(key)
+                if rest in ("classes", "class_names", "label_names") and len(array.shape) == 1:
+                    class_names = tuple(map(str, np.array(list(_rows(array))).astype(str)))
+                else:
+                    named.append((own or split, (rest if own else key, array)))
+
+    splits = {}
+    for split, members in by_split(named).items():
+        arrays = dict(members)
+        images = [key for key, array in arrays.items() if len(array.shape) in (3, 4)]
+        labels = [key for key, array in arrays.items() if len(array.shape) in (1, 2)]
+        with _reading(members[0][1].path):
+            x = arrays[choose_field("image", images, IMAGE_NAMES, options.image_field)]
+            y = arrays[choose_field("label", labels, LABEL_NAMES, options.label_field)]
+            if x.shape[0] != y.shape[0]:
+                raise ValueError(
+                    f"{x.member} has {x.shape[0]} rows and {y.member} has {y.shape[0]}."
+                )
+        splits[split] = Split(x.shape[0], _samples(x, y))
+    if "train" not in splits:
+        raise InputError(f"{path} has no training arrays.")
+    return Source(splits, class_names)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _header(file: IO[bytes], info: zipfile.ZipInfo) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    first = np.lib.format.read_magic(file) == (1, 0)
+    parse = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+    shape, fortran, dtype = parse(file)
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize != info.file_size - file.tell():
+        raise ValueError(f"{info.filename} claims the shape {shape}, which its size doesn't fit.")
+    return shape, fortran, dtype
+
+
+def _rows(array: _Array) -> Iterator[Any]:
+    with (
+        _reading(array.path),
+        zipfile.ZipFile(array.path) as archive,
+        archive.open(array.member) as file,
+    ):
+        shape, fortran, dtype = _header(file, archive.getinfo(array.member))
+        if dtype.hasobject:
+            raise ValueError(
+                f"{array.member} is a pickle, which could run code. Save plain arrays."
+            )
+        row = max(1, math.prod(shape[1:]) * dtype.itemsize)
+        step = shape[0] if fortran else max(1, (1 << 20) // row)
+        if step * row > MAX_READ_BYTES:
+            raise ValueError(
+                f"{array.member} needs over {MAX_READ_BYTES:,} bytes at once. Save it in C order."
+            )
+        while content := file.read(step * row):
+            yield from np.frombuffer(content, dtype).reshape(
+                -1, *shape[1:], order="F" if fortran else "C"
+            )
+
+
+def _samples(images: _Array, labels: _Array) -> Iterator[Sample]:
+    for row, (image, label) in enumerate(zip(_rows(images), _rows(labels), strict=False)):
+        yield Sample(f"{images.path}: {images.member}, row {row}", image, label)

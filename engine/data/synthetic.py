@@ -1,0 +1,41 @@
+"""A small generated image set, for trying fastgcil with no download. Its figures mean nothing."""
+
+import numpy as np
+
+from fastgcil.engine.data.blobs import Image
+from fastgcil.engine.data.store import Store
+from fastgcil.engine.rows import Labels
+from fastgcil.engine.seeds import generator
+
+CLASSES = 20
+SIDE = 16
+WAVES = 2
+IMAGES_A_CLASS = {"train": 300, "test": 50}
+
+
+def generate(split: str) -> Store:
+    labels = np.arange(CLASSES * IMAGES_A_CLASS[split]) % CLASSES
+    rng = generator(0, f"synthetic {split}")
+    # Each image also shows another class, at times more strongly, so no model can near 100%.
+    own, other = rng.uniform(0.6, 1.4, (2, len(labels), 1, 1, 1))
+    values = own * _textures(labels, rng) + 0.7 * other * _textures(rng.permutation(labels), rng)
+    values += rng.normal(0, 0.6, values.shape)
+    images: Image = np.clip(128 + 36 * values, 0, 255).astype(np.uint8)
+    store = Store.from_arrays(images, labels, [f"texture {label}" for label in range(CLASSES)])
+    return store.described(name="synthetic", synthetic=True)
+
+
+def _textures(
+    labels: Labels, rng: np.random.Generator
+) -> np.ndarray[tuple[int, ...], np.dtype[np.float64]]:
+    """A class is a few coloured waves. Each image shifts them, and may mirror them."""
+    classes = generator(0, "synthetic classes")
+    angles = classes.uniform(0, np.pi / 2, (CLASSES, WAVES, 1, 1))[labels]
+    frequencies = classes.uniform(0.4, 1.8, (CLASSES, WAVES, 1, 1))[labels]
+    colours = classes.normal(size=(CLASSES, WAVES, 3))
+    colours /= np.linalg.norm(colours, axis=2, keepdims=True) / np.sqrt(3)
+    y, x = np.mgrid[:SIDE, :SIDE]
+    mirror = rng.choice([-1, 1], (len(labels), 1, 1, 1))
+    shifts = rng.uniform(0, 2 * np.pi, (len(labels), WAVES, 1, 1))
+    waves = np.sin(frequencies * (mirror * x * np.cos(angles) + y * np.sin(angles)) + shifts)
+    return np.asarray(np.einsum("nwyx,nwc->nyxc", waves, colours[labels], optimize=True))
