@@ -1,0 +1,150 @@
+"""A store's pixels on a device, and the call of the batch kernel that serves plans from them."""
+
+import os
+import warnings
+from weakref import WeakKeyDictionary
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastgcil.engine.data import readers
+from fastgcil.engine.data.store import Store
+from fastgcil.engine.errors import InputError
+from fastgcil.engine.rows import Rows
+from fastgcil.kernels import batch_cpu
+
+# With fewer values than this for each thread, waking another costs more than it gives.
+VALUES_A_THREAD = 16 * 3072
+
+_resident: WeakKeyDictionary[Store, dict[torch.device, "Pixels"]] = WeakKeyDictionary()
+
+
+class Pixels:
+    """Row r's image starts at byte `starts[r]` of `data`, so selecting rows moves no pixels."""
+
+    def __init__(self, store: Store, data: Tensor, starts: Tensor) -> None:
+        self.device, self.shape, self.classes = data.device, store.shape, store.classes
+        self.data, self.starts = data, starts
+        self.labels = torch.tensor(store.labels, device=self.device)
+        mean, std = np.array(store.normalization.mean), np.array(store.normalization.std)
+        std[std < 1e-6] = 1  # A constant channel is only centred.
+        affine = np.stack([1 / (255 * std), -mean / std]).astype(np.float32)
+        self.affine = torch.tensor(affine, device=self.device)
+        self.tensors = (self.data, self.starts, self.labels, self.affine)
+        self._arrays = [tensor.numpy() for tensor in self.tensors] if data.is_cpu else []
+        self._at_rest = torch.zeros(1, dtype=torch.int64, device=self.device)
+
+    def stage(self, rows: Rows) -> None:
+        """Make these rows servable. All rows of a resident store always are."""
+
+    def buffers(self, count: int, dtype: torch.dtype, soft: bool) -> tuple[Tensor, Tensor]:
+        """Room for channels-last images [count, 3, H, W], and class ids or probabilities."""
+        height, width = self.shape
+        sizes, strides = (count, 3, height, width), (height * width * 3, 1, width * 3, 3)
+        images = torch.empty_strided(sizes, strides, dtype=dtype, device=self.device)
+        if soft:
+            return images, torch.empty(
+                (count, self.classes), dtype=torch.float32, device=self.device
+            )
+        return images, torch.empty(count, dtype=torch.int64, device=self.device)
+
+    def assemble(
+        self,
+        plan: Tensor,
+        images: Tensor,
+        targets: Tensor,
+        first: int = 0,
+        cursor: Tensor | None = None,
+        stride: int = 0,
+    ) -> None:
+        """Fill `buffers` from the plan's line `first + cursor * stride`."""
+        if self.device.type == "cuda":
+            from fastgcil.kernels import batch_triton
+
+            cursor = self._at_rest if cursor is None else cursor
+            with torch.cuda.device(self.device):
+                batch_triton.assemble(
+                    *self.tensors, plan, cursor, images.permute(0, 2, 3, 1), targets, first, stride
+                )
+            return
+        if cursor is not None:
+            first += int(cursor) * stride
+        # Numba has no 16-bit floats.
+        exact = (
+            images
+            if images.dtype == torch.float32
+            else torch.empty_like(images, dtype=torch.float32)
+        )
+        arguments = (
+            *self._arrays,
+            plan.numpy(),
+            first,
+            exact.numpy().transpose(0, 2, 3, 1),
+            targets.numpy(),
+        )
+        threads = min(torch.get_num_threads(), images.numel() // VALUES_A_THREAD)
+        if threads > 1:
+            _assemble_in_threads(arguments, threads)
+        else:
+            batch_cpu.assemble_lines(*arguments)
+        if exact is not images:
+            images.copy_(exact)
+
+
+class StagedPixels(Pixels):
+    """Room for `capacity` rows at a time, at a fixed address, which a reader fills."""
+
+    def __init__(self, store: Store, device: torch.device, reader: str, capacity: int) -> None:
+        self._size = store.shape[0] * store.shape[1] * 3
+        if capacity * self._size > _free_bytes(device):
+            raise InputError(
+                f"{capacity:,} rows of {store.origin} need {capacity * self._size / 1e9:,.1f} GB "
+                f"on {device}, which has {_free_bytes(device) / 1e9:,.1f} GB. Select fewer rows "
+                "at a time, or a smaller size."
+            )
+        self._store, self._reader = store, reader
+        self._images = torch.empty((capacity, *store.shape, 3), dtype=torch.uint8, device=device)
+        starts = torch.zeros(len(store), dtype=torch.int64, device=device)
+        super().__init__(store, self._images.view(-1), starts)
+
+    def stage(self, rows: Rows) -> None:
+        readers.read_into(self._images[: len(rows)], self._store, rows, self._reader)
+        places = torch.arange(len(rows), device=self.device) * self._size
+        self.starts[torch.from_numpy(rows).to(self.device)] = places
+
+
+def place(store: Store, device: torch.device, reader: str, capacity: int) -> Pixels:
+    """The whole store on the device, once, if it is plain and fits; else room to stage rows in."""
+    readers.require_reader(reader)
+    if reader != "native" or not store.plain:
+        return StagedPixels(store, device, reader, capacity)
+    placed = _resident.setdefault(store, {})
+    if device not in placed:
+        # On the CPU the mapped file is served as it lies, whatever its size.
+        if device.type == "cuda" and store.blobs.data.nbytes > _free_bytes(device) // 2:
+            return StagedPixels(store, device, reader, capacity)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            data = torch.from_numpy(store.blobs.data).to(device)
+        placed[device] = Pixels(store, data, torch.from_numpy(store.blobs.starts).to(device))
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # From now on any stream may read it.
+    return placed[device]
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _assemble_in_threads(arguments: tuple[object, ...], threads: int) -> None:
+    # Numba shares OpenMP with torch, and sets its thread count when it first starts its pool.
+    torch_threads = torch.get_num_threads()
+    numba.set_num_threads(min(torch_threads, numba.config.NUMBA_NUM_THREADS))
+    batch_cpu.assemble_parts(*arguments, threads)
+    if torch.get_num_threads() != torch_threads:
+        torch.set_num_threads(torch_threads)
