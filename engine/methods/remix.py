@@ -1,0 +1,14 @@
+"""The paper's method."""
+
+from dataclasses import dataclass
+
+from fastgcil.engine.methods.er import ER
+from fastgcil.engine.plan import Mixup
+
+
+@dataclass(frozen=True)
+class ReMix(ER):
+    """Exemplar replay with mixup across new images and exemplars (Mi et al., section 4)."""
+
+    name: str = "remix"
+    mixup: Mixup = Mixup(alpha=1.0)
