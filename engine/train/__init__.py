@@ -1,0 +1,1 @@
+"""One run: its step, its phases and the device that it shares with others."""

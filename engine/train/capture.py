@@ -1,0 +1,72 @@
+"""Captures a step as a CUDA graph, and checks the graph against the step before it is used."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fastgcil.engine.train.step import Step
+
+WARM_UP_STEPS = 2
+# Of a change's length. cuDNN may add in any order, so two equal steps differ a little; a step on
+# the wrong batch or with a stale value differs by about its whole length.
+TOLERANCE = 0.05
+
+
+class CaptureError(RuntimeError):
+    """The captured step doesn't do what the eager one does."""
+
+
+def record_graph(step: Step) -> Callable[[], None]:
+    """Capture on the current stream, into a pool of the graph's own.
+
+    Graphs that were captured on one stream share a cuBLAS workspace, and can't run together.
+    """
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        step()
+    return graph.replay
+
+
+def capture(
+    step: Step, steps: int, record: Callable[[Step], Callable[[], None]] = record_graph
+) -> Callable[[], None]:
+    """A checked replay of `step`, whose phase has this many steps. Its state is left as it was."""
+    state = step.state()
+    start = {name: tensor.clone() for name, tensor in state.items()}
+
+    def restore() -> None:
+        for name, tensor in state.items():
+            tensor.copy_(start[name])
+
+    def changes(run: Callable[[], None], cursor: int) -> dict[str, Tensor]:
+        step.cursor.fill_(cursor)
+        run()
+        changed = {name: tensor.double() - start[name].double() for name, tensor in state.items()}
+        restore()
+        return changed
+
+    for _ in range(WARM_UP_STEPS):
+        step()
+        restore()
+    replay = record(step)
+    restore()
+    # The last step has another batch and learning rate than the one that was captured.
+    for cursor in (0, steps - 1):
+        _compare(changes(step, cursor), changes(replay, cursor))
+    return replay
+
+
+def _compare(eager: dict[str, Tensor], replayed: dict[str, Tensor]) -> None:
+    # A run that diverges does so in both, and is reported as failed when its phase ends.
+    pairs = [
+        (eager[name].nan_to_num(0, 0, 0), replayed[name].nan_to_num(0, 0, 0)) for name in eager
+    ]
+    norms = torch.stack([torch.stack([(b - a).norm(), a.norm()]) for a, b in pairs]).tolist()
+    for name, (error, length) in zip(eager, norms, strict=True):
+        if error > TOLERANCE * length + 1e-6:
+            raise CaptureError(
+                f"The captured step differs from the eager one in its {name}: by {error:.3g}, "
+                f"where the step changes it by {length:.3g}. Nothing was trained with it. A loss "
+                "must depend on tensors alone, not on Python state or random numbers."
+            )

@@ -1,0 +1,95 @@
+"""Lanes: how several runs share a device. One host thread feeds them all in turn."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from fastgcil.engine.train.capture import capture
+from fastgcil.engine.train.step import Step
+
+CUDA_LANES = 8  # By default the driver has eight hardware queues.
+NAP_SECONDS = 0.0005
+
+
+class Lane:
+    """The CPU's one lane, where work is done as it is issued and uses every thread."""
+
+    steps_a_turn = 1
+
+    def active(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def prepare(self, step: Step, steps: int) -> Callable[[], None]:
+        """The fastest way to call `step` here."""
+        return step
+
+    def mark(self) -> None:
+        """End a turn."""
+
+    def backlog(self) -> int:
+        """How many turns the device has yet to finish. It never waits."""
+        return 0
+
+
+class CudaLane(Lane):
+    """A CUDA stream, on which a run's captured step is replayed."""
+
+    # Two turns in flight keep a stream busy while the host ends another run's phase.
+    steps_a_turn = 24
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._turns: deque[torch.cuda.Event] = deque()
+
+    def active(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream)
+
+    def prepare(self, step: Step, steps: int) -> Callable[[], None]:
+        return capture(step, steps)
+
+    def mark(self) -> None:
+        self._turns.append(self._stream.record_event())
+
+    def backlog(self) -> int:
+        while self._turns and self._turns[0].query():
+            self._turns.popleft()
+        return len(self._turns)
+
+
+def open_lanes(device: torch.device) -> list[Lane]:
+    if device.type == "cpu":
+        return [Lane()]
+    torch.cuda.synchronize(device)
+    # Room for the widest pass, GEM's, on each lane.
+    count = min(CUDA_LANES, max(1, torch.cuda.mem_get_info(device)[0] // (5 << 29)))
+    return [CudaLane(device) for _ in range(count)]
+
+
+# A job works on the lane that it is given, and yields whenever others may have a turn: the number
+# of images that it has just queued, or 0 if it is waiting for the device.
+Job = Callable[[Lane], Iterator[int]]
+
+
+def share(lanes: Sequence[Lane], jobs: Iterable[Job]) -> Iterator[int]:
+    """Run the jobs, each on the next lane that falls free, and pass on their image counts."""
+    waiting = deque(jobs)
+    running: dict[Lane, Iterator[int]] = {}
+    while waiting or running:
+        idle = True
+        for lane in lanes:
+            if lane not in running and waiting:
+                running[lane] = waiting.popleft()(lane)
+            if lane not in running or lane.backlog() >= 2:
+                continue
+            with lane.active():
+                images = next(running[lane], None)
+            if images is None:
+                del running[lane]
+            elif images:
+                idle = False
+                yield images
+        if idle:
+            time.sleep(NAP_SECONDS)

@@ -1,0 +1,148 @@
+"""One run's life, phase by phase: plan, train, evaluate, choose exemplars, save."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastgcil.engine.data.store import Store
+from fastgcil.engine.models.network import Network
+from fastgcil.engine.pixels import Pixels, place
+from fastgcil.engine.records import PhaseRecord, RunRecord
+from fastgcil.engine.rows import NO_ROWS, Rows
+from fastgcil.engine.train import evaluate
+from fastgcil.engine.train.lanes import Lane
+from fastgcil.engine.train.runtime import Runtime
+from fastgcil.engine.train.samples import take_samples
+from fastgcil.engine.train.schedule import Load, Schedule
+from fastgcil.engine.train.step import Step
+
+EXEMPLARS = "exemplars"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all the runs of a sweep share."""
+
+    train: Store
+    test: Store
+    test_pixels: Pixels
+    runtime: Runtime
+
+
+@dataclass
+class Run:
+    schedule: Schedule
+    loads: Sequence[Load]
+    record: RunRecord
+    restore: Callable[[], dict[str, Tensor]]  # The checkpoint of the record's last phase.
+    save: Callable[[RunRecord, dict[str, Tensor] | None], None]
+
+    @property
+    def images_left(self) -> int:
+        return sum(load.images for load in self.loads[len(self.record.phases) :])
+
+    def work(self, setting: Setting, lane: Lane) -> Iterator[int]:
+        """Do the phases that the record lacks. This is a job for `lanes.share`."""
+        clock = time.perf_counter()
+        schedule, record, train = self.schedule, self.record, setting.train
+        step, kept = self._set_up(setting)
+        advance: Callable[[], None] | None = None
+        for number in range(len(record.phases) + 1, len(self.loads) + 1):
+            new = schedule.stream[number - 1].indices
+            plan = schedule.plan(number, kept, train.shape, train.classes)
+            step.pixels.stage(np.concatenate([new, kept]))
+            step.begin_phase(plan)
+            if advance is None:
+                advance = lane.prepare(step, plan.load.steps)
+            setup, clock = time.perf_counter() - clock, time.perf_counter()
+
+            for done in range(0, plan.load.steps, lane.steps_a_turn):
+                count = min(lane.steps_a_turn, plan.load.steps - done)
+                for _ in range(count):
+                    advance()
+                lane.mark()
+                yield count * plan.load.images_a_step
+            yield from _drain(lane)
+            if any(load.references for load in self.loads):
+                advance = None  # The next phase has other groups, and so another graph.
+            trained = time.perf_counter()
+
+            tested = np.flatnonzero(plan.seen[setting.test.labels])
+            correct = evaluate.count_correct(step, setting.test_pixels, tested)
+            lane.mark()
+            yield from _drain(lane)
+            loss, weights = step.loss_sum.item() / plan.load.steps, _on_host(step.network)
+            skipped = int(step.sgd.skipped)
+            try:
+                _require_health(loss, weights, skipped, plan.load.steps)
+                kept = schedule.remember(number, kept, partial(_healthy_features, step))
+            except FloatingPointError as error:
+                record.failure = f"diverged in phase {number}: {error}"
+                self.save(record, None)
+                return
+            right = correct.tolist()
+            record.phases.append(
+                PhaseRecord(
+                    class_counts=np.bincount(train.labels[new], minlength=train.classes).tolist(),
+                    correct=right,
+                    accuracy=100 * sum(right) / len(tested),
+                    loss=loss,
+                    exemplars=len(kept),
+                    trained_images=plan.load.images,
+                    skipped_steps=skipped,
+                    setup_seconds=setup,
+                    train_seconds=trained - clock,
+                    evaluate_seconds=time.perf_counter() - trained,
+                )
+            )
+            samples = take_samples(step, train, kept)
+            self.save(record, weights | samples | {EXEMPLARS: torch.from_numpy(kept)})
+            clock = time.perf_counter()
+
+    def _set_up(self, setting: Setting) -> tuple[Step, Rows]:
+        schedule, runtime, train = self.schedule, setting.runtime, setting.train
+        method, training = schedule.method, schedule.training
+        network, kept = Network(training.depth, method.head, train.classes, schedule.seed), NO_ROWS
+        if self.record.phases:
+            saved = self.restore()
+            network.load_state_dict({name: saved[name] for name in network.state_dict()})
+            kept = saved[EXEMPLARS].numpy()
+        pixels = place(train, runtime.device, runtime.reader, max(load.rows for load in self.loads))
+        return Step(
+            network, method, pixels, training, runtime, self.loads, self.record.compiled
+        ), kept
+
+
+def _drain(lane: Lane) -> Iterator[int]:
+    while lane.backlog():
+        yield 0
+
+
+def _on_host(network: Network) -> dict[str, Tensor]:
+    return {
+        name: tensor.to("cpu", copy=True).contiguous()
+        for name, tensor in network.state_dict().items()
+    }
+
+
+def _require_health(loss: float, weights: dict[str, Tensor], skipped: int, steps: int) -> None:
+    if not math.isfinite(loss):
+        raise FloatingPointError(f"the loss is {loss}")
+    for name, tensor in weights.items():
+        if not np.isfinite(tensor.numpy()).all():
+            raise FloatingPointError(f"{name} is not finite")
+    if skipped == steps:
+        raise FloatingPointError("every step overflowed")
+
+
+def _healthy_features(step: Step, rows: Rows) -> Tensor:
+    features = evaluate.features(step, step.pixels, rows)
+    if not features.isfinite().all():
+        raise FloatingPointError("the features are not finite")
+    return features

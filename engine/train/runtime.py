@@ -1,0 +1,73 @@
+"""How runs compute: device, precision, threads. What is chosen here is chosen once for a folder."""
+
+import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import torch
+
+import fastgcil
+from fastgcil.engine.errors import require_choice
+from fastgcil.engine.train.settings import PRECISIONS
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: str  # Any but "mixed".
+    threads: int
+    reader: str = "native"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of activations. Weights, statistics, the head and the loss stay in float32."""
+        return _DTYPES[self.precision]
+
+    def autocast(self) -> AbstractContextManager[object]:
+        # A cached cast would be made outside a captured graph, and go stale.
+        enabled = self.precision != "fp32"
+        return torch.autocast(self.device.type, self.dtype if enabled else None, enabled, False)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Set torch's global switches, and restore the caller's afterwards."""
+        threads, cudnn = torch.get_num_threads(), torch.backends.cudnn
+        torch.set_num_threads(self.threads)
+        try:
+            # By default cuDNN would round fp32 convolutions to TF32.
+            with cudnn.flags(enabled=True, benchmark=True, allow_tf32=False), torch.enable_grad():
+                yield
+        finally:
+            torch.set_num_threads(threads)
+
+    def describe(self) -> dict[str, object]:
+        packages = ("torch", "numpy", "numba")
+        return {
+            "device": device_name(self.device),
+            "engine": "torch",
+            "precision": self.precision,
+            "threads": self.threads,
+            "versions": {"fastgcil": fastgcil.__version__, "python": platform.python_version()}
+            | {package: version(package) for package in packages},
+        }
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    """Mixed precision is fp16 on a GPU; on a CPU, bf16 if it has such instructions, else fp32."""
+    require_choice("precision", precision, PRECISIONS)
+    if precision != "mixed":
+        return precision
+    if device.type == "cuda":
+        return "fp16"
+    capabilities = torch.cpu.get_capabilities()
+    return "bf16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "fp32"
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
