@@ -1,0 +1,55 @@
+"""Entry points. Nothing heavy is imported until the flags have been parsed."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import fastgcil
+from fastgcil.engine.cli import data, run
+from fastgcil.engine.errors import InputError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = ArgumentParser(prog="fastgcil", description=fastgcil.__doc__)
+    parser.add_argument("--version", action="version", version=fastgcil.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, text: str) -> ArgumentParser:
+        return commands.add_parser(name, help=text, description=text)
+
+    run.add_flags(command("run", "run methods × scenarios × seeds"), ["remix"], ["longtail"])
+    reporting = command("report", "rebuild the tables and figures of a run folder")
+    reporting.add_argument("folder", type=Path)
+    reporting.set_defaults(action=_report)
+    data.add_prepare_flags(command("prepare", "convert a data set to .beton stores"))
+    data.add_info_flags(command("info", "describe a store"))
+    data.add_export_flags(command("export", "write WebDataset files for DALI"))
+    return _perform(parser, arguments)
+
+
+def recipe(
+    description: str | None, *, methods: Sequence[str], scenarios: Sequence[str]
+) -> NoReturn:
+    """Be `fastgcil run`, with these defaults."""
+    parser = ArgumentParser(description=description)
+    run.add_flags(parser, methods, scenarios)
+    sys.exit(_perform(parser, None))
+
+
+def _report(flags: Namespace) -> int:
+    print(fastgcil.report(flags.folder), end="")
+    return 0
+
+
+def _perform(parser: ArgumentParser, arguments: Sequence[str] | None) -> int:
+    flags = parser.parse_args(arguments)
+    try:
+        return int(flags.action(flags))
+    except (InputError, OSError) as error:
+        print(f"{parser.prog}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"{parser.prog}: stopped. The same command carries on.", file=sys.stderr)
+        return 130

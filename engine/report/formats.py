@@ -1,0 +1,114 @@
+"""A table as text for the terminal, Markdown, LaTeX or CSV. Users' names stay text in each."""
+
+import csv
+import io
+import math
+import re
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+
+from fastgcil.engine.report.metrics import Spread
+from fastgcil.engine.report.tables import Table, Value
+
+_LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "–": "--",
+}
+
+
+def plain(table: Table) -> str:
+    grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for column, numeric in zip(table.columns, _numeric(table), strict=True):
+        grid.add_column(column, justify="right" if numeric else "left")
+    for row in table.rows:
+        grid.add_row(*map(_text, row))
+    page = io.StringIO()
+    Console(file=page, width=400, markup=False, emoji=False, color_system=None).print(grid)
+    return "\n".join([_caption(table), page.getvalue().rstrip("\n"), *table.notes, ""])
+
+
+def markdown(table: Table) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", text)
+
+    rule = ["---:" if numeric else "---" for numeric in _numeric(table)]
+    lines = [table.columns, rule, *([escaped(_text(value)) for value in row] for row in table.rows)]
+    grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n\n".join([escaped(_caption(table)), grid, *map(escaped, table.notes)]) + "\n"
+
+
+def latex(table: Table) -> str:
+    """A float for `\\input`. It needs the booktabs package."""
+
+    def escaped(text: str) -> str:
+        return text.translate(str.maketrans(_LATEX))
+
+    def line(values: list[str]) -> str:
+        return " & ".join(re.sub(r"^-(?=\d)", "$-$", escaped(value)) for value in values) + r" \\"
+
+    alignment = "".join("r" if numeric else "l" for numeric in _numeric(table))
+    return "\n".join(
+        [
+            r"\begin{table}",
+            r"\centering\small",
+            rf"\caption{{{escaped(' '.join([_caption(table), *table.notes]))}}}",
+            rf"\begin{{tabular}}{{{alignment}}}",
+            r"\toprule",
+            line(table.columns),
+            r"\midrule",
+            *(line([_text(value) for value in row]) for row in table.rows),
+            r"\bottomrule",
+            r"\end{tabular}",
+            "\\end{table}\n",
+        ]
+    )
+
+
+def comma_separated(table: Table) -> str:
+    """Numbers in full, a spread as two columns, and the data's name on every line."""
+
+    def fields(value: Value) -> list[object]:
+        if isinstance(value, Spread):
+            return fields(value.mean) + fields(value.std)
+        if isinstance(value, str):  # A spreadsheet would run it as a formula.
+            return ["'" + value if re.match(r"\s*[=+@-](?!\d+$)", value) else value]
+        return ["" if math.isnan(value) else value]
+
+    header = []
+    for i, column in enumerate(table.columns):
+        name = column.replace("'s", "").replace(" ", "_")
+        spread = table.rows and isinstance(table.rows[0][i], Spread)
+        header += [name, f"{name}_std"] if spread else [name]
+    page = io.StringIO()
+    writer = csv.writer(page, lineterminator="\n")
+    writer.writerow([*header, "data"])
+    writer.writerows(
+        [f for value in (*row, table.data) for f in fields(value)] for row in table.rows
+    )
+    return page.getvalue()
+
+
+def _caption(table: Table) -> str:
+    return f"{table.title}. Data: {_text(table.data)}."
+
+
+def _numeric(table: Table) -> list[bool]:
+    return [
+        any(not isinstance(row[i], str) for row in table.rows) for i in range(len(table.columns))
+    ]
+
+
+def _text(value: Value) -> str:
+    if isinstance(value, Spread):
+        return _text(value.mean) + ("" if math.isnan(value.std) else f" ± {value.std:.2f}")
+    if isinstance(value, float):
+        return "–" if math.isnan(value) else f"{value:.2f}"
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(value))

@@ -1,0 +1,55 @@
+"""The measures of a run, and statistics over seeds. All accuracies are in percent."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fastgcil.engine.records import PhaseRecord
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A mean over seeds and the sample standard deviation, which one seed doesn't give."""
+
+    mean: float
+    std: float
+    count: int
+
+    @classmethod
+    def of(cls, values: ArrayLike) -> "Spread":
+        """Of those values that are defined."""
+        array = np.asarray(values, np.float64)
+        array = array[~np.isnan(array)]
+        std = float(array.std(ddof=1)) if len(array) > 1 else math.nan
+        return cls(float(array.mean()) if len(array) else math.nan, std, len(array))
+
+    def interval(self) -> tuple[float, float]:
+        """Student's 95% confidence interval of the mean."""
+        from scipy.special import stdtrit
+
+        half = float(stdtrit(self.count - 1, 0.975)) * self.std / math.sqrt(self.count)
+        return self.mean - half, self.mean + half
+
+
+def class_accuracies(phases: list[PhaseRecord], test_counts: list[int]) -> Floats:
+    """[phases, classes]: NaN until a class has been seen, and for a class with no test images."""
+    seen = np.cumsum([phase.class_counts for phase in phases], 0) > 0
+    totals = np.where(seen & (np.array(test_counts) > 0), test_counts, np.nan)
+    return np.asarray(100 * np.array([phase.correct for phase in phases]) / totals)
+
+
+def forgetting(accuracies: Floats) -> Floats:
+    """For each class, its best accuracy before the last phase less its accuracy after it."""
+    return np.asarray(np.fmax.reduce(accuracies[:-1], axis=0, initial=np.nan) - accuracies[-1])
+
+
+def by_frequency(phases: list[PhaseRecord], accuracies: Floats) -> list[float]:
+    """The last accuracy on the rare, the middling and the frequent third of the classes seen."""
+    counts = np.sum([phase.class_counts for phase in phases], 0)
+    order = np.argsort(counts, kind="stable")
+    last = accuracies[-1, order]
+    return [Spread.of(third).mean for third in np.array_split(last[~np.isnan(last)], 3)]

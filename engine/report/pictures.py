@@ -1,0 +1,119 @@
+"""Pictures of what was trained on: the stream, a mixed batch and the stored exemplars."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.colors import LogNorm
+from matplotlib.figure import SubFigure
+from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from fastgcil.engine.errors import InputError
+from fastgcil.engine.records import CHECKPOINT, RunRecord
+from fastgcil.engine.report import style
+from fastgcil.engine.report.results import Results
+
+GAP = 2  # White pixels between images.
+LONGEST_NAME = 14
+
+
+def draw_streams(results: Results, path: Path) -> None:
+    """Classes by phases, for one seed of each scenario."""
+    runs = [
+        max(
+            (run for cell in cells for run in cell.runs),
+            key=lambda run: (len(run.phases), -run.seed),
+        )
+        for cells in results.scenarios.values()
+    ]
+    counts = [np.array([phase.class_counts for phase in run.phases]).T for run in runs]
+    scale = LogNorm(1, max(2, *(table.max() for table in counts)))
+    with style.figure(1.8 + 3 * len(runs), 4.4, path) as figure:
+        panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
+        for panel, run, table in zip(panels, runs, counts, strict=True):
+            extent = (0.5, table.shape[1] + 0.5, len(table) - 0.5, -0.5)
+            image = panel.imshow(
+                np.ma.masked_equal(table, 0),
+                "viridis",
+                scale,
+                aspect="auto",
+                interpolation="nearest",
+                extent=extent,
+            )
+            panel.set(title=f"{run.scenario}, seed {run.seed}", xlabel="Phase")
+            for axis in (panel.xaxis, panel.yaxis):
+                axis.set_major_locator(
+                    MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])
+                )
+        panels[0].set_ylabel("Class")
+        ticks = [digit * 10**power for power in range(7) for digit in (1, 3)]
+        bar = figure.colorbar(image, ax=panels, label="New images (white: none)", ticks=ticks)
+        bar.ax.yaxis.set(
+            major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter()
+        )
+        figure.suptitle(f"The stream: {results.data}", fontsize=10)
+
+
+def draw_samples(results: Results, path: Path) -> None:
+    """Of the run that shows most: one that mixes and keeps exemplars, if there is one."""
+
+    def interest(run: RunRecord) -> tuple[bool, ...]:
+        mixes = bool(results.manifest["methods"][run.method]["settings"]["mixup"])
+        return run.method == "remix", run.phases[-1].exemplars > 0, mixes
+
+    runs = [run for cell in results.cells for run in cell.runs]
+    runs = [run for run in runs if (run.folder(results.root) / CHECKPOINT).exists()]
+    if not runs:
+        return
+    run = max(runs, key=interest)
+    samples = _read_samples(run.folder(results.root) / CHECKPOINT)
+    names = [name[:LONGEST_NAME] for name in results.manifest["data"]["class_names"]]
+    shown = np.unique(samples["exemplar_classes"])
+    heights = [2, 0.5 + 0.5 * len(shown)] if len(shown) else [2]
+    with style.figure(11, 0.4 + sum(heights), path) as figure:
+        figure.suptitle(f"{results.data}: {run.label}, phase {len(run.phases)}", fontsize=10)
+        parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+        captions = [
+            "\n".join(
+                f"{share:.2f} {names[label]}" for label, share in zip(*mix, strict=True) if share
+            )
+            for mix in zip(samples["batch_classes"], samples["batch_shares"], strict=True)
+        ]
+        _sheet(parts[0], "A training batch and its targets", [samples["batch"]], captions, [])
+        if len(shown):
+            rows = [samples["exemplars"][samples["exemplar_classes"] == label] for label in shown]
+            _sheet(
+                parts[1],
+                "Stored exemplars, in the order picked",
+                rows,
+                [],
+                [names[c] for c in shown],
+            )
+
+
+def _read_samples(path: Path) -> dict[str, NDArray[Any]]:
+    try:
+        with safe_open(path, "np") as file:
+            keys = [key for key in list(file.keys()) if key.startswith("samples.")]
+            return {key.removeprefix("samples."): file.get_tensor(key) for key in keys}
+    except SafetensorError as error:
+        raise InputError(
+            f"{path} is damaged ({error}). Delete it: the figures don't need it."
+        ) from error
+
+
+def _sheet(
+    part: SubFigure, title: str, rows: list[NDArray[Any]], below: list[str], left: list[str]
+) -> None:
+    height, width = (side + GAP for side in rows[0].shape[1:3])
+    sheet = np.full((len(rows), height, max(map(len, rows)), width, 3), 255, np.uint8)
+    for line, images in zip(sheet, rows, strict=True):
+        line[:-GAP, : len(images), :-GAP] = images.transpose(1, 0, 2, 3)
+    panel = part.subplots()
+    panel.imshow(sheet.reshape(len(rows) * height, -1, 3), interpolation="nearest")
+    panel.set_xticks((np.arange(len(below)) + 0.5) * width - GAP / 2, below, fontsize=7)
+    panel.set_yticks((np.arange(len(left)) + 0.5) * height - GAP / 2, left, fontsize=8)
+    panel.tick_params(length=0)
+    panel.set(title=title, frame_on=False)

@@ -1,0 +1,94 @@
+"""A run folder's records, grouped for comparison."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastgcil.engine.records import RECORD, RunRecord, read_manifest, read_record
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The runs of one method on one scenario that may be averaged.
+
+    These are the finished runs. While there is none they are the unfinished ones, cut to the
+    phases that all of them have. A failed run is never among them.
+    """
+
+    scenario: str
+    method: str
+    runs: list[RunRecord]
+
+    @property
+    def finished(self) -> bool:
+        return self.runs[0].finished
+
+    @property
+    def phases(self) -> int:
+        return min(len(run.phases) for run in self.runs)
+
+    @property
+    def accuracies(self) -> NDArray[np.float64]:
+        """In percent: [runs, phases]."""
+        return np.array([[p.accuracy for p in run.phases[: self.phases]] for run in self.runs])
+
+
+@dataclass(frozen=True)
+class Results:
+    """What `sweep` and `report` return. `str` gives the summary table."""
+
+    root: Path
+    manifest: dict[str, Any]
+    runs: list[RunRecord]
+
+    @classmethod
+    def read(cls, root: Path) -> "Results":
+        manifest = read_manifest(root)
+        runs = []
+        for scenario in manifest["scenarios"]:
+            for method in manifest["methods"]:
+                # A copy of a run's folder, such as "seed-0 (copy)", is not one more seed.
+                paths = (root / "runs" / scenario / method).glob(f"seed-*/{RECORD}")
+                found = [read_record(path) for path in paths if path.parent.name[5:].isdecimal()]
+                runs += sorted(found, key=lambda run: run.seed)
+        return cls(root, manifest, runs)
+
+    @property
+    def data(self) -> str:
+        """The data's name, which tells if it is synthetic."""
+        return str(self.manifest["data"]["name"])
+
+    @property
+    def failed(self) -> list[RunRecord]:
+        return [run for run in self.runs if run.failure]
+
+    @property
+    def cells(self) -> list[Cell]:
+        groups: dict[tuple[str, str], list[RunRecord]] = {}
+        for run in self.runs:
+            if run.phases and not run.failure:
+                groups.setdefault((run.scenario, run.method), []).append(run)
+        return [
+            Cell(scenario, method, [run for run in runs if run.finished] or runs)
+            for (scenario, method), runs in groups.items()
+        ]
+
+    @property
+    def scenarios(self) -> dict[str, list[Cell]]:
+        groups: dict[str, list[Cell]] = {}
+        for cell in self.cells:
+            groups.setdefault(cell.scenario, []).append(cell)
+        return groups
+
+    def __str__(self) -> str:
+        from fastgcil.engine.report import formats, tables
+
+        shown = (
+            tables.summary(self),
+            tables.class_groups(self),
+            tables.differences(self, leaders_only=True),
+        )
+        return "\n".join(formats.plain(table) for table in shown if table.rows or table.notes)

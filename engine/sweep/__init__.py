@@ -1,0 +1,1 @@
+"""Grids of runs, and the folder that holds them."""
