@@ -173,7 +173,7 @@ class Loader:
     def _plan(self, epoch: int) -> plans.Plan:
         rows = self.rows
         if self._shuffle:
-            rows = generator(self.seed, "order", epoch).permutation(rows)
+            rows = rows[generator(self.seed, "order", epoch).permutation(len(rows))]
         # Ranks that train together need equally many steps, so a few rows may come twice.
         rows = np.resize(rows, self._count() * self.world_size)[self.rank :: self.world_size]
         plan = plans.serve(rows, self._mixup)

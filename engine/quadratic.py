@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fastgcil.kernels import qp_cpu
 
-MAX_VARIABLES = 128  # The GPU kernel holds its whole tableau in registers.
+MAX_VARIABLES = 128  # One GPU program holds the whole tableau.
 
 
 def solve_nonnegative(hessian: Tensor, linear: Tensor) -> Tensor:

@@ -126,7 +126,14 @@ class GCIL(Scenario):
                 generator(seed, name, number),
             )
 
-        return counts, weights("appearance", appearance), weights("weights", sizes)
+        first, second = weights("appearance", appearance), weights("weights", sizes)
+        possible = np.count_nonzero((first > 0) & (second > 0))
+        if not counts[:possible].any():
+            raise InputError(
+                f"Phase {number} needs {1 + counts.nonzero()[0][0]} classes or more, and by its "
+                f"weights only {possible} may appear."
+            )
+        return counts, first, second
 
 
 @dataclass(frozen=True)

@@ -22,12 +22,12 @@ def solve_kernel(
     tableau = tl.load(hessian + cells, mask=real[:, None] & real[None, :], other=0)
     basic = tl.load(linear + index, mask=real, other=0)
     free = tl.zeros([BLOCK], tl.int32)
-    floor = -SLACK * tl.max(tl.abs(basic))
+    floor = -tl.max(tl.abs(basic)) * SLACK
     swaps = 0
     first_negative = tl.min(tl.where(basic < floor, index, BLOCK))
-    while (first_negative < size) & (swaps < MOST_SWAPS * size):
+    while (first_negative < size) & (swaps < size * MOST_SWAPS):
         most_negative = tl.min(tl.where(basic == tl.min(basic), index, BLOCK))
-        chosen = index == tl.where(swaps < GREEDY * size, most_negative, first_negative)
+        chosen = index == tl.where(swaps < size * GREEDY, most_negative, first_negative)
         row = tl.sum(tl.where(chosen[:, None], tableau, 0), 0)
         column = tl.sum(tl.where(chosen[None, :], tableau, 0), 1)
         pivot, value = tl.sum(tl.where(chosen, row, 0)), tl.sum(tl.where(chosen, basic, 0))

@@ -20,13 +20,18 @@ OUTPUTS = (*(f"{name}.{end}" for name, (_, ends) in _TABLES.items() for end in e
 
 def report(folder: PathLike) -> Results:
     """Write the tables and figures into a run folder, which may be partial or in use."""
-    from fastgcil.engine.report import curves, pictures
-
     results = Results.read(Path(folder).expanduser())
     for name, (make, endings) in _TABLES.items():
         table = make(results)
         for ending in endings:
             write_text(results.root / f"{name}.{ending}", _FORMATS[ending](table))
+    draw_figures(results)
+    return results
+
+
+def draw_figures(results: Results) -> None:
+    from fastgcil.engine.report import curves, pictures
+
     png, pdf, stream, samples = (results.root / name for name in _FIGURES)
     if results.cells:
         curves.draw(results, png, pdf)
@@ -35,4 +40,3 @@ def report(folder: PathLike) -> Results:
     else:  # Runs that an earlier report drew have failed since.
         for stale in (png, pdf, stream, samples):
             stale.unlink(missing_ok=True)
-    return results

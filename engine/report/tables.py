@@ -29,7 +29,7 @@ def phases(results: Results) -> Table:
     columns = "scenario method seed phase images classes_seen accuracy loss exemplars finished"
     rows: list[list[Value]] = []
     for run in results.runs:
-        if run.failure:
+        if run.failure or not run.phases:
             continue
         seen = np.count_nonzero(np.cumsum([p.class_counts for p in run.phases], 0), axis=1)
         for number, phase in enumerate(run.phases, 1):
@@ -152,4 +152,4 @@ def _notes(results: Results, failures: bool = True) -> list[str]:
             and not (run.finished or run.failure)
         ]:
             notes.append(f"Unfinished and left out: {name}, seed {', '.join(waiting)}.")
-    return notes if results.runs else ["No run has finished a phase yet."]
+    return notes if notes or results.cells else ["No run has finished a phase yet."]

@@ -70,16 +70,15 @@ def sweep(
     resolve_precision(precision, as_device(device))
     train, test = load(data)
 
-    # A scenario that can't be sampled is refused here, before the folder is touched.
-    streams = {
-        (name, seed): scenario.sample(train.labels, seed)
-        for (name, scenario), seed in product(chosen_scenarios.items(), seeds)
-    }
-    for (name, seed), stream in streams.items():
+    # What can't be sampled or is too large is refused here, before the folder is touched.
+    streams = {}
+    for (name, scenario), seed in product(chosen_scenarios.items(), seeds):
+        streams[name, seed] = stream = scenario.sample(train.labels, seed)
         if not np.isin(test.labels, train.labels[stream[0].indices]).any():
-            raise InputError(
-                f"{test.origin} has no image of phase 1's classes ({name}, seed {seed})."
-            )
+            raise InputError(f"{test.origin} has none of phase 1's classes ({name}, seed {seed}).")
+        if seed == seeds[0]:
+            for method in chosen_methods.values():
+                Schedule(method, stream, seed, training).rehearse()
 
     with RunFolder.locked(root) as folder:
         chosen = _choose(folder, device, precision, reader if not train.plain else None)

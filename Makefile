@@ -1,0 +1,34 @@
+PYTHON ?= python3
+REPORTS ?= reports
+BIN := .venv/bin
+
+.PHONY: run test lint peers bench gpu-check
+
+run: .venv/installed
+	$(BIN)/python recipes/remix_longtail.py --quick --methods finetune er remix
+
+test: .venv/installed
+	$(BIN)/python -m pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# FFCV builds against OpenCV and TurboJPEG: see docs/data.md.
+peers: .venv/installed
+	$(BIN)/python -m pip install -e ".[ffcv,dali]"
+
+bench: .venv/installed
+	mkdir -p "$(REPORTS)"
+	$(BIN)/python -m pytest bench --benchmark-json="$(REPORTS)/bench.json" --benchmark-quiet $(ARGS)
+	$(BIN)/python -m bench.report "$(REPORTS)" "$(REPORTS)/bench.json"
+
+# Installs nothing, so that it works offline: with no .venv it uses the machine's own packages.
+gpu-check:
+	PYTHONPATH=src $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m bench.gpu_check "$(REPORTS)/gpu-check.json" $(ARGS)
+
+.venv/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -e ".[cu13,dev]"
+	touch $@

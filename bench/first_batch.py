@@ -1,0 +1,15 @@
+"""A cold start: `python -m bench.first_batch LOADER STORE DEVICE` ends at its first batch."""
+
+import sys
+
+import numpy as np
+import torch
+
+import fastgcil as fg
+from bench.peers.loaders import LOADERS
+
+if __name__ == "__main__":
+    name, path, device = sys.argv[1:]
+    loader = LOADERS[name](fg.Store.open(path), 128, device, torch.get_num_threads())
+    loader.select(np.arange(3000))
+    next(iter(loader))[0].sum().item()

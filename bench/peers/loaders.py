@@ -1,0 +1,175 @@
+"""Loaders that do the same work: gather, crop, flip, normalise to float32, mixup, soft targets.
+
+Each has `select(rows)`, and each pass over it is one shuffled epoch.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, SubsetRandomSampler
+
+import fastgcil as fg
+from bench.peers import textbook
+
+
+def ours(store, batch_size, device, threads):
+    return fg.Loader(store, [], batch_size=batch_size, mixup=1.0, device=device)
+
+
+class Torchvision:
+    """Persistent workers, as PyTorch's tuning guide advises; none where there is one core."""
+
+    def __init__(self, store, batch_size, device, threads):
+        rows = np.arange(len(store))
+        data = textbook.Images(
+            store.read(rows).numpy(), store.labels, rows, store.mean, store.std, True
+        )
+        self.sampler, self.device, self.classes = SubsetRandomSampler([]), device, store.classes
+        workers = {"num_workers": threads, "persistent_workers": True} if threads > 1 else {}
+        self.loader = DataLoader(
+            data, batch_size, sampler=self.sampler, pin_memory=device != "cpu", **workers
+        )
+
+    def select(self, rows):
+        self.sampler.indices = rows.tolist()
+
+    def __iter__(self):
+        for batch in self.loader:
+            yield textbook.mixup(
+                *(t.to(self.device, non_blocking=True) for t in batch), self.classes
+            )
+
+
+class BatchedTorch:
+    """As airbench: the subset is resident, and is normalised, padded and mirrored once.
+
+    A batch is then one gather from a view of all possible crops, and the mixup.
+    """
+
+    def __init__(self, store, batch_size, device, threads):
+        self.store, self.batch_size, self.device = store, batch_size, device
+        self.pixels = store.read(range(len(store)), device=device)
+        self.labels = torch.tensor(store.labels, device=device)
+        self.mean, self.std = 255 * torch.tensor([store.mean, store.std], device=device)
+
+    def select(self, rows):
+        rows = torch.from_numpy(rows).to(self.device)
+        padded = F.pad(self.pixels[rows], (0, 0, 4, 4, 4, 4))
+        both = torch.cat([padded, padded.flip(2)]).float().sub_(self.mean).div_(self.std)
+        height, width = self.store.shape
+        self.shape, self.image, self.line = (height, width, 3), both.stride(0), both.stride(1)
+        crops = both.numel() - (height - 1) * self.line - 3 * width + 1
+        self.crops = both.as_strided((crops, height, 3 * width), (1, self.line, 1))
+        self.subset = self.labels[rows]
+
+    def __iter__(self):
+        count = len(self.subset)
+        order = torch.randperm(count, device=self.device)
+        down, right, flip = (torch.randint(n, (count,), device=self.device) for n in (9, 9, 2))
+        starts = (order + flip * count) * self.image + down * self.line + 3 * right
+        for part, labels in zip(
+            starts.split(self.batch_size), self.subset[order].split(self.batch_size), strict=True
+        ):
+            images = self.crops.index_select(0, part).view(-1, *self.shape)
+            mixed, targets = textbook.mixup(images, labels, self.store.classes)
+            yield mixed.permute(0, 3, 1, 2), targets
+
+
+class FFCV:
+    """Its CIFAR guide's pipeline, from the page cache, with its own compiled mixup and normalising."""
+
+    def __init__(self, store, batch_size, device, threads):
+        from ffcv import transforms as t
+        from ffcv.fields.decoders import IntDecoder, SimpleRGBImageDecoder
+        from ffcv.loader import Loader, OrderOption
+
+        place = [t.ToTensor(), t.ToDevice(torch.device(device), non_blocking=True)]
+        normalize = t.NormalizeImage(
+            255 * np.array(store.mean), 255 * np.array(store.std), np.float32
+        )
+        image = [
+            SimpleRGBImageDecoder(),
+            t.RandomHorizontalFlip(),
+            t.RandomTranslate(4),
+            t.ImageMixup(1.0, True),
+        ]
+        if device == "cpu":
+            image += [normalize, *place, t.ToTorchImage()]
+        else:
+            image += [*place, t.ToTorchImage(), normalize]
+        label = [IntDecoder(), t.LabelMixup(1.0, True), *place, t.MixupToOneHot(store.classes)]
+        self.loader = Loader(
+            str(store.path),
+            batch_size,
+            threads,
+            os_cache=True,
+            order=OrderOption.RANDOM,
+            drop_last=False,
+            pipelines={"image": image, "label": label},
+        )
+
+    def select(self, rows):
+        # A new Loader would compile again, for seconds. These three attributes spare it that.
+        self.loader.indices = self.loader.traversal_order.indices = rows.astype(np.uint64)
+        self.loader.first_traversal_order = self.loader.next_traversal_order()
+
+    def __iter__(self):
+        batches = iter(self.loader)
+        try:
+            yield from batches
+        finally:
+            batches.close()
+
+
+class DALI:
+    """Resident pixels through `external_source`, and its fused crop, mirror and normalise."""
+
+    def __init__(self, store, batch_size, device, threads):
+        from nvidia.dali import Pipeline, fn
+
+        self.store, self.batch_size, self.device = store, batch_size, device
+        self.pixels = store.read(range(len(store))).numpy()
+        gpu = None if device == "cpu" else 0
+        self.pipeline = Pipeline(batch_size, threads, gpu, prefetch_queue_depth=1)
+        with self.pipeline:
+            images = fn.external_source(name="images", layout="HWC", no_copy=True)
+            size = [side + 8 for side in store.shape]
+            padded = fn.crop(
+                images if gpu is None else images.gpu(), crop=size, out_of_bounds_policy="pad"
+            )
+            self.pipeline.set_outputs(
+                fn.crop_mirror_normalize(
+                    padded,
+                    crop=store.shape,
+                    crop_pos_x=fn.random.uniform(range=(0, 1)),
+                    crop_pos_y=fn.random.uniform(range=(0, 1)),
+                    mirror=fn.random.coin_flip(),
+                    mean=[255 * value for value in store.mean],
+                    std=[255 * value for value in store.std],
+                    output_layout="HWC",
+                )
+            )
+        self.pipeline.build()
+
+    def select(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        order = np.random.permutation(self.rows)
+        for start in range(0, len(order), self.batch_size):
+            rows = order[start : start + self.batch_size]
+            gathered = self.pixels[rows]
+            self.pipeline.feed_input("images", gathered)
+            images = torch.from_dlpack(self.pipeline.run()[0].as_tensor())
+            labels = torch.from_numpy(self.store.labels[rows]).to(self.device)
+            mixed, targets = textbook.mixup(images, labels, self.store.classes)
+            yield mixed.permute(0, 3, 1, 2), targets
+
+
+LOADERS = {
+    "fastgcil": ours,
+    "batched torch": BatchedTorch,
+    "FFCV": FFCV,
+    "DALI": DALI,
+    "torchvision": Torchvision,
+}

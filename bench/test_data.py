@@ -1,0 +1,89 @@
+"""Opening, preparing and decoding stores, and the start-up of the commands."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import PIL.Image
+import pytest
+
+import fastgcil as fg
+from bench.process import environment, run_module
+from fastgcil.engine.data.readers import READERS, is_installed
+
+
+def test_open(measure, stores, tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTGCIL_CACHE", str(tmp_path))
+    arrays = {}
+    for split, store in {"train": stores(), "test": stores(10_000)}.items():
+        arrays |= {f"x_{split}": store.read(range(len(store))).numpy(), f"y_{split}": store.labels}
+    np.savez(tmp_path / "source.npz", **arrays)
+    row = "load 60,000 cached images, verified"
+    train, _ = measure(lambda: fg.load(tmp_path / "source.npz"), "Commands", row, "fastgcil")
+    assert train.known
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"), [("fastgcil", 60_000), ("fastgcil", 600_000), ("FFCV", 60_000)]
+)
+def test_prepare(measure, benchmark, stores, tmp_path, name, rows):
+    if name == "FFCV" and not is_installed("ffcv"):
+        pytest.skip("FFCV is not installed")
+    images = np.tile(stores(10_000).read(range(10_000)).numpy(), (rows // 10_000, 1, 1, 1))
+    np.savez(tmp_path / "source.npz", x=images, y=np.arange(rows) % 100)
+    command = [
+        "fastgcil",
+        "prepare",
+        tmp_path / "source.npz",
+        "--overwrite",
+        "--out",
+        tmp_path / "out",
+    ]
+    if name == "FFCV":
+        command = ["bench.peers.ffcv_writer", tmp_path / "source.npz", tmp_path / "out.beton"]
+    row = f"prepare {rows:,} images from .npz"
+    benchmark.extra_info["peak GB"] = measure(
+        lambda: run_module(*command), "Commands", row, name, rounds=3
+    )
+    shutil.rmtree(tmp_path)
+
+
+def test_help(measure):
+    command = [sys.executable, "-m", "fastgcil", "run", "--help"]
+    printed = measure(
+        lambda: subprocess.check_output(command, env=environment()),
+        "Commands",
+        "--help",
+        "fastgcil",
+    )
+    assert b"--quick" in printed
+
+
+@pytest.fixture(scope="module")
+def compressed(tmp_path_factory):
+    """1,000 JPEGs of about 256×320, written by FFCV and served at 64×64."""
+    pytest.importorskip("ffcv")
+    from bench.peers.ffcv_writer import write
+
+    coarse = np.random.default_rng(0).integers(256, size=(1000, 24, 24, 3), dtype=np.uint8)
+    images = [
+        np.asarray(PIL.Image.fromarray(x).resize((300 + i % 40, 256))) for i, x in enumerate(coarse)
+    ]
+    path = tmp_path_factory.mktemp("jpeg") / "train.beton"
+    write(path, images, range(1000), "jpg")
+    return fg.Store.open(path, size=64)
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_reader(measure, compressed, device, reader):
+    if not is_installed(reader):
+        pytest.skip(f"{reader} is not installed")
+
+    def read():
+        return compressed.read(range(1000), reader=reader, device=device)
+
+    assert (
+        len(measure(read, f"Readers on {device}", "256×320 JPEGs to 64×64", reader, images=1000))
+        == 1000
+    )

@@ -1,0 +1,150 @@
+"""Training: a slice of the sweep beside the textbook, each method's step, and a step's parts."""
+
+import itertools
+
+import pytest
+import torch
+
+import fastgcil as fg
+from bench.conftest import CORES
+from bench.peers import textbook
+from bench.process import run_module
+from fastgcil.engine.devices import as_device
+from fastgcil.engine.methods import METHODS
+from fastgcil.engine.models.network import Network
+from fastgcil.engine.pixels import place
+from fastgcil.engine.rows import NO_ROWS
+from fastgcil.engine.train import references
+from fastgcil.engine.train.lanes import open_lanes
+from fastgcil.engine.train.runtime import Runtime, resolve_precision
+from fastgcil.engine.train.schedule import Schedule
+from fastgcil.engine.train.step import Step
+
+# Phases, epochs and test images. The test set shrinks with the epochs, to keep its share of the time.
+SLICES = {"cpu": (2, 5, 500), "cuda": (2, 50, 5000)}
+STEPS = {"cpu": 1, "cuda": 10}
+
+
+@pytest.mark.parametrize("name", ["fastgcil", "fastgcil fp32", "textbook"])
+def test_sweep_slice(measure, benchmark, stores, device, tmp_path, name):
+    phases, epochs, tested = SLICES[as_device(device).type]
+    data, scenario, folders = (stores(), stores(tested)), fg.GCIL(phases), itertools.count()
+    # The textbook takes its seeds in turn, so one seed gives its rate. So does a CPU.
+    seeds = range(1 if device == "cpu" or name == "textbook" else 5)
+
+    def work():
+        if name == "textbook":
+            torch.backends.cudnn.benchmark = True
+            workers = max(1, len(CORES) - 2)
+            return textbook.remix(*data, scenario.sample(data[0].labels), epochs, device, workers)
+        options = {"data": data, "device": device, "training": fg.Training(epochs), "quiet": True}
+        options["precision"] = "fp32" if "fp32" in name else "mixed"
+        results = fg.sweep(
+            ["remix"], [scenario], seeds, out=tmp_path / str(next(folders)), **options
+        )
+        return sum(phase.trained_images for run in results.runs for phase in run.phases)
+
+    row = f"{phases} phases of {epochs} epochs"
+    rounds = 3 if device == "cpu" else 1
+    benchmark.extra_info["images"] = measure(work, f"ReMix on {device}", row, name, rounds=rounds)
+
+
+@pytest.fixture
+def prepared(stores, device):
+    """A step of the paper's experiment at the start of a phase, and the fastest way to call it."""
+    where = as_device(device)
+    lane = open_lanes(where)[0]
+
+    def make(method, phase, precision="mixed"):
+        store, method, kept = stores(), METHODS[method], NO_ROWS
+        schedule = Schedule(method, fg.GCIL(phase).sample(store.labels), 0, fg.Training())
+        for number in range(1, phase):
+            kept = schedule.remember(number, kept, lambda rows: torch.zeros(len(rows), 1))
+        runtime = Runtime(where, resolve_precision(precision, where), torch.get_num_threads())
+        plan = schedule.plan(phase, kept, store.shape, store.classes)
+        network, pixels = (
+            Network(32, method.head, store.classes, 0),
+            place(store, where, "native", 0),
+        )
+        step = Step(network, method, pixels, schedule.training, runtime, [plan.load])
+        step.begin_phase(plan)
+        advance = lane.prepare(step, plan.load.steps)
+
+        def steps():
+            step.cursor.zero_()
+            for _ in range(STEPS[where.type]):
+                advance()
+
+        return step, steps, STEPS[where.type] * plan.load.images_a_step
+
+    with Runtime(where, "fp32", torch.get_num_threads()).applied(), lane.active():
+        yield make
+
+
+@pytest.mark.parametrize(("method", "phase"), [*((name, 20) for name in METHODS), ("gem", 2)])
+def test_method(measure, benchmark, prepared, device, method, phase):
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+    _, steps, images = prepared(method, phase)
+    measure(
+        steps,
+        f"Steps of one run on {device}",
+        f"{method}, phase {phase}",
+        "fastgcil",
+        images=images,
+        seconds=3,
+    )
+    if device != "cpu":
+        benchmark.extra_info["peak GB"] = torch.cuda.max_memory_allocated() / 1e9
+
+
+@pytest.mark.parametrize("groups", [1, 5])
+def test_gem_groups_a_pass(measure, prepared, device, monkeypatch, groups):
+    monkeypatch.setitem(references.GROUPS_A_PASS, as_device(device).type, groups)
+    _, steps, images = prepared("gem", 6)
+    measure(
+        steps, f"GEM's reference passes on {device}", "phase 6", f"{groups} a pass", images=images
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_precision(measure, prepared, device, precision):
+    if (device, precision) == ("cpu", "fp16"):
+        pytest.skip("most processors emulate it")
+    _, steps, images = prepared("remix", 2, precision)
+    measure(steps, f"Precision on {device}", "a step of remix", precision, images=images, seconds=2)
+
+
+@pytest.mark.parametrize(("part", "phase"), [("loader", 2), ("projection", 2), ("projection", 20)])
+def test_part_of_a_step(measure, prepared, device, part, phase):
+    step, steps, _ = prepared("remix" if part == "loader" else "gem", phase)
+    steps()
+    if part == "loader":
+        work, arguments = step.pixels.assemble, (step.plan, step.images, step.targets)
+    else:
+        past = step.references.compute(step)
+        work, arguments = step.method.adjust, (-past.sum(0), past)  # Every constraint is broken.
+
+    def repeated():
+        for _ in range(STEPS[as_device(device).type]):
+            work(*arguments)
+
+    if device != "cpu":  # As in training, where launches cost the host nothing.
+        repeated()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            repeated()
+        repeated = graph.replay
+    count = STEPS[as_device(device).type]
+    measure(repeated, f"Parts of {count} step(s) on {device}", f"{part}, phase {phase}", "fastgcil")
+
+
+def test_memory_of_a_run(measure, benchmark, stores, device, tmp_path):
+    for split, store in {"train": stores(), "test": stores(10_000)}.items():
+        store.save(tmp_path / f"{split}.beton")
+    command = ["run", "--data", tmp_path, "--out", tmp_path / "out", "--device", device]
+    command += ["--seeds", 0, "--phases", 2, "--epochs", 1]
+    row = "run, 2 phases of 1 epoch"
+    benchmark.extra_info["peak GB"] = measure(
+        lambda: run_module("fastgcil", *command), "Commands", row, "fastgcil", rounds=1
+    )

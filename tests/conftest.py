@@ -1,0 +1,50 @@
+"""With no GPU, Triton's interpreter and Numba's simulator run the GPU kernels."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ |= {"TRITON_INTERPRET": "1", "NUMBA_ENABLE_CUDASIM": "1"}
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    from fastgcil.engine.data.readers import is_installed
+
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+    for marker in item.iter_markers("peer"):
+        if not is_installed(name := marker.args[0]):
+            stop = pytest.fail if os.environ.get("FASTGCIL_REQUIRE_PEERS") else pytest.skip
+            stop(f'needs the real {name} package: pip install ".[{name}]"')
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("FASTGCIL_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu) if HAS_GPU else "cpu"])
+def kernel_device(request):
+    """Where the tensors of a GPU kernel live: on the GPU, or on the CPU for its emulator."""
+    return request.param

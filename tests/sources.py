@@ -1,0 +1,86 @@
+"""Writes small data sets in the formats that users bring."""
+
+import io
+import json
+import pickle
+
+import numpy as np
+import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tests.helpers import noise
+
+
+def encode(pixels, form="PNG", **options):
+    content = io.BytesIO()
+    PIL.Image.fromarray(pixels).save(content, form, **options)
+    return content.getvalue()
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else encode(content))
+    return path
+
+
+def smooth(height, width, seed=0):
+    """An image that JPEG and any resizer keep nearly as it is."""
+    return np.asarray(PIL.Image.fromarray(noise(1, 3, 3, seed)[0]).resize((width, height)))
+
+
+def write_cifar(folder, classes, binary=False, protocol=2):
+    """Returns the training images and labels, and the class names."""
+    images, labels = noise(30, 32, 32), (np.arange(30) * 7 % classes).tolist()
+    names, planes = (
+        [f"kind_{i}" for i in range(classes)],
+        images.transpose(0, 3, 1, 2).reshape(30, -1),
+    )
+    hundred = classes == 100
+    files = {"train": slice(20), "test": slice(20, 30)}
+    if not hundred:
+        files = {f"data_batch_{i + 1}": slice(4 * i, 4 * i + 4) for i in range(5)}
+        files["test_batch"] = slice(20, 30)
+    for name, part in files.items():
+        if binary:
+            heads = [bytes([1] * hundred + [label]) for label in labels[part]]
+            put(
+                folder / f"{name}.bin",
+                b"".join(map(bytes.__add__, heads, map(bytes, planes[part]))),
+            )
+        else:
+            batch = {"data": planes[part], "fine_labels" if hundred else "labels": labels[part]}
+            put(folder / name, pickle.dumps(batch, protocol))
+    if binary:
+        text = "\r\n".join([*names, "", ""]).encode()
+        put(folder / ("fine_label_names.txt" if hundred else "batches.meta.txt"), text)
+    else:
+        meta = {"fine_label_names" if hundred else "label_names": names}
+        put(folder / ("meta" if hundred else "batches.meta"), pickle.dumps(meta, protocol))
+    return images[:20], labels[:20], names
+
+
+def write_parquet(path, images, names=None, **columns):
+    table = pa.table(
+        {"img": [{"bytes": encode(image), "path": None} for image in images], **columns}
+    )
+    if names:
+        features = {next(iter(columns)): {"names": names, "_type": "ClassLabel"}}
+        table = table.replace_schema_metadata(
+            {"huggingface": json.dumps({"info": {"features": features}})}
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, path)
+
+
+def write_with_ffcv(path, samples, fields, workers=1, **options):
+    import torch
+
+    threads = torch.get_num_threads()
+    from ffcv.writer import DatasetWriter
+
+    DatasetWriter(str(path), fields, num_workers=workers, **options).from_indexed_dataset(
+        samples, chunksize=3
+    )
+    torch.set_num_threads(threads)
+    return path

@@ -1,0 +1,80 @@
+"""A stand-in for CUDA graphs and streams on the CPU.
+
+Like a graph, a tape holds the operations of one call with their very tensors and constants, and
+refuses any that would make the host wait for the device. Replaying it runs no line of the step.
+"""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from fastgcil.engine.methods import gem
+from fastgcil.engine.pixels import Pixels
+from fastgcil.engine.train.capture import capture
+from fastgcil.engine.train.lanes import Lane
+
+# A value read by the host, a shape that depends on values, or a tensor made from the host's data.
+NOT_CAPTURABLE = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "index", "lift_fresh"}
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        name = operation.overloadpacket.__name__
+        assert name not in NOT_CAPTURABLE, f"{name} can't be captured"
+        assert torch.Tag.nondeterministic_seeded not in operation.tags, f"{name} draws at random"
+        result = operation(*arguments, **keywords or {})
+        if not operation.is_view and not name.startswith("empty"):
+            self.calls.append((operation, arguments, keywords or {}, result))
+        return result
+
+    def as_one_launch(self, kernel):
+        def launch(*arguments):
+            with _disable_current_modes():
+                result = kernel(*arguments)
+            self.calls.append((kernel, arguments, {}, result))
+            return result
+
+        return launch
+
+    @torch.no_grad()
+    def replay(self):
+        for operation, arguments, keywords, recorded in self.calls:
+            result = operation(*arguments, **keywords)
+            for old, new in zip(tree_leaves(recorded), tree_leaves(result), strict=True):
+                if isinstance(old, torch.Tensor) and new is not old:
+                    old.copy_(new)
+
+
+def record(step):
+    tape, kernels = Tape(), (Pixels.assemble, gem.solve_nonnegative)
+    Pixels.assemble, gem.solve_nonnegative = map(tape.as_one_launch, kernels)
+    try:
+        with tape:
+            step()
+    finally:
+        Pixels.assemble, gem.solve_nonnegative = kernels
+    return tape.replay
+
+
+class TapeLane(Lane):
+    """Replays tapes, and claims to be behind as a stream would be."""
+
+    steps_a_turn = 3
+
+    def __init__(self):
+        self.behind, self.captures = 0, 0
+
+    def prepare(self, step, steps):
+        self.captures += 1
+        return capture(step, steps, record)
+
+    def mark(self):
+        self.behind += 4
+
+    def backlog(self):
+        self.behind = max(0, self.behind - 1)
+        return self.behind
