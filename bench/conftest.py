@@ -3,6 +3,7 @@
 import os
 import time
 
+import numba  # noqa: F401 (It counts the cores on import, so that must come before any pinning.)
 import numpy as np
 import pytest
 import torch

@@ -10,15 +10,12 @@ from torch import Tensor
 
 from fastgcil.engine import plan as plans
 from fastgcil.engine.data.store import Store
-from fastgcil.engine.devices import as_device, upload
+from fastgcil.engine.devices import as_device
 from fastgcil.engine.errors import InputError, require_amount, require_whole
 from fastgcil.engine.pixels import place
 from fastgcil.engine.rows import as_rows, merge
 from fastgcil.engine.seeds import generator
 
-# A GPU launch costs the host as much as a thousand small images cost the device, so one launch
-# assembles many batches. On a CPU a single batch is best: it is still in the cache when used.
-VALUES_A_LAUNCH = {"cuda": 4096 * 3072, "cpu": 0}
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -147,20 +144,7 @@ class Loader:
             yield batch
 
     def _batches(self, lines: plans.Plan, soft: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        pixels, size = self._pixels, self.batch_size
-        plan = upload(lines, self.device)
-        values = size * max(pixels.shape[0] * pixels.shape[1] * 3, pixels.classes * soft)
-        stride = size * max(1, VALUES_A_LAUNCH[self.device.type] // values)
-        for first in range(0, len(lines), stride):
-            count = min(stride, len(lines) - first)
-            images, targets = pixels.buffers(count, self.dtype, soft)
-            pixels.assemble(plan, images, targets, first)
-            if count <= size:
-                yield images, targets
-            else:
-                # Views from `split` would share one version counter, so that changing a batch in
-                # place would break the backward pass of another.
-                yield from zip(images.unsafe_split(size), targets.unsafe_split(size), strict=True)
+        return self._pixels.serve(lines, self.batch_size, self.dtype, soft)
 
     def _count(self) -> int:
         """How many images a pass serves on this rank."""

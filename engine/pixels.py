@@ -1,23 +1,33 @@
 """A store's pixels on a device, and the call of the batch kernel that serves plans from them."""
 
 import os
+import threading
 import warnings
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numba
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastgcil.engine.data import readers
 from fastgcil.engine.data.store import Store
+from fastgcil.engine.devices import upload
 from fastgcil.engine.errors import InputError
+from fastgcil.engine.plan import Plan
+from fastgcil.engine.recycler import Recycler
 from fastgcil.engine.rows import Rows
 from fastgcil.kernels import batch_cpu
 
 # With fewer values than this for each thread, waking another costs more than it gives.
-VALUES_A_THREAD = 16 * 3072
+VALUES_A_THREAD = 32 * 3072
+VALUES_A_LAUNCH = 4096 * 3072
 
+_parallel = threading.Lock()  # Numba's fallback pool aborts if two threads enter it.
 _resident: WeakKeyDictionary[Store, dict[torch.device, "Pixels"]] = WeakKeyDictionary()
 
 
@@ -34,6 +44,7 @@ class Pixels:
         self.affine = torch.tensor(affine, device=self.device)
         self.tensors = (self.data, self.starts, self.labels, self.affine)
         self._arrays = [tensor.numpy() for tensor in self.tensors] if data.is_cpu else []
+        self._recycler = Recycler()
         self._at_rest = torch.zeros(1, dtype=torch.int64, device=self.device)
 
     def stage(self, rows: Rows) -> None:
@@ -69,28 +80,58 @@ class Pixels:
                     *self.tensors, plan, cursor, images.permute(0, 2, 3, 1), targets, first, stride
                 )
             return
-        if cursor is not None:
-            first += int(cursor) * stride
-        # Numba has no 16-bit floats.
-        exact = (
-            images
-            if images.dtype == torch.float32
-            else torch.empty_like(images, dtype=torch.float32)
-        )
-        arguments = (
-            *self._arrays,
-            plan.numpy(),
-            first,
-            exact.numpy().transpose(0, 2, 3, 1),
-            targets.numpy(),
-        )
-        threads = min(torch.get_num_threads(), images.numel() // VALUES_A_THREAD)
-        if threads > 1:
-            _assemble_in_threads(arguments, threads)
-        else:
-            batch_cpu.assemble_lines(*arguments)
+        first += 0 if cursor is None else int(cursor) * stride
+        exact = images.float()  # The kernel writes float32 alone.
+        self._on_host(plan.numpy(), first, exact.numpy().transpose(0, 2, 3, 1), targets.numpy())
         if exact is not images:
             images.copy_(exact)
+
+    def serve(
+        self, lines: Plan, size: int, dtype: torch.dtype, soft: bool
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """The whole plan in batches of `size`, each in memory of its own."""
+        if self.device.type == "cpu":
+            return self._serve_singly(lines, size, dtype, soft)
+        return self._serve_in_bulk(lines, size, dtype, soft)
+
+    def _serve_singly(
+        self, lines: Plan, size: int, dtype: torch.dtype, soft: bool
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """A batch that was just made is still in the cache when it is used."""
+        for first in range(0, len(lines), size):
+            count = min(size, len(lines) - first)
+            values = self._recycler.take((count, *self.shape, 3))
+            targets = (
+                np.empty((count, self.classes), np.float32) if soft else np.empty(count, np.int64)
+            )
+            self._on_host(lines, first, values, targets)
+            images = torch.from_numpy(values.transpose(0, 3, 1, 2))
+            yield images if dtype == torch.float32 else images.to(dtype), torch.from_numpy(targets)
+
+    def _serve_in_bulk(
+        self, lines: Plan, size: int, dtype: torch.dtype, soft: bool
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """A launch costs the host more than a batch costs a GPU, so each assembles many batches."""
+        plan = upload(lines, self.device)
+        values = size * max(self.shape[0] * self.shape[1] * 3, self.classes * soft)
+        stride = size * max(1, VALUES_A_LAUNCH // values)
+        for first in range(0, len(lines), stride):
+            images, targets = self.buffers(min(stride, len(lines) - first), dtype, soft)
+            self.assemble(plan, images, targets, first)
+            # Views from `split` would share one version counter, so that changing a batch in place
+            # would break the backward pass of another.
+            yield from zip(images.unsafe_split(size), targets.unsafe_split(size), strict=True)
+
+    def _on_host(self, plan: Plan, first: int, images: NDArray[Any], targets: NDArray[Any]) -> None:
+        arguments = (*self._arrays, plan, first, images, targets)
+        allowed = torch.get_num_threads()
+        threads = min(allowed, images.size // VALUES_A_THREAD)
+        if threads < 2:
+            batch_cpu.assemble(arguments)
+            return
+        with _parallel:
+            _use_threads(allowed)
+            batch_cpu.assemble_in_parts(arguments, threads)
 
 
 class StagedPixels(Pixels):
@@ -141,10 +182,10 @@ def _free_bytes(device: torch.device) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _assemble_in_threads(arguments: tuple[object, ...], threads: int) -> None:
-    # Numba shares OpenMP with torch, and sets its thread count when it first starts its pool.
-    torch_threads = torch.get_num_threads()
-    numba.set_num_threads(min(torch_threads, numba.config.NUMBA_NUM_THREADS))
-    batch_cpu.assemble_parts(*arguments, threads)
-    if torch.get_num_threads() != torch_threads:
-        torch.set_num_threads(torch_threads)
+@lru_cache(maxsize=1)
+def _use_threads(count: int) -> None:
+    # On OpenMP, Numba shares torch's threads instead of fighting them for the cores. It then sets
+    # their number as it starts.
+    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(count)

@@ -16,8 +16,9 @@ from fastgcil.kernels.layout import BOX_X, BOX_Y, CUT_COLUMNS, PARTNER, ROW, VIE
 
 Array = NDArray[Any]
 
+LINE = 64  # Bytes in a cache line.
 RUN = 8  # Pixels in one vector move.
-SPAN = 1536  # Values normalised in one loop: whole pixels, whole vectors, and small enough for L1.
+SPAN = 768  # Values normalised in one loop: whole pixels, whole vectors, and small enough for L1.
 
 
 def _mover(pixel_order: range) -> Any:
@@ -42,6 +43,20 @@ def _mover(pixel_order: range) -> Any:
         return types.void(target, types.int64, source, types.int64), emit
 
     return intrinsic(move)
+
+
+@intrinsic
+def _prefetch(_: Any, array: Any, at: Any) -> Any:
+    """Ask for a byte's cache line. It never faults, whatever the address."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address, word = builder.gep(data, [arguments[1]]), ir.IntType(32)
+        form = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [address.type], form)
+        builder.call(prefetch, [address, word(0), word(2), word(1)])  # A read of data, into L2.
+
+    return types.void(array, types.int64), emit
 
 
 _copy_run = _mover(range(RUN))
@@ -76,18 +91,35 @@ def _crop(tile: Array, pixels: Array, start: int, view: int, height: int, width:
             _copy_run(tile, to + last, pixels, at + last)
 
 
-@njit(cache=True, nogil=True)
-def assemble_lines(
-    pixels: Array,
-    starts: Array,
-    labels: Array,
-    affine: Array,
-    plan: Array,
-    first: int,
-    images: Array,
-    targets: Array,
-) -> None:
-    """Serve the plan from line `first` into images [n, H, W, 3] and targets [n] or [n, classes]."""
+@njit(cache=True)
+def _target(targets: Array, image: int, label: int, other: int, weight: float) -> None:
+    if targets.ndim == 1:
+        targets[image] = label
+    else:
+        targets[image, :] = 0
+        targets[image, label] = weight
+        targets[image, other] += np.float32(1) - weight
+
+
+@njit(cache=True)
+def _chains(batch: tuple[Any, ...]) -> Array:
+    """An order that goes from each image to its partner, whose crop is then at hand."""
+    plan, first, count = batch[4], batch[5], len(batch[6])
+    order, visited = np.empty(count, np.int64), np.zeros(count, np.bool_)
+    length = 0
+    for start in range(count):
+        image = start
+        while 0 <= image < count and not visited[image]:
+            order[length], visited[image] = image, True
+            length += 1
+            image += plan[first + image, PARTNER]
+    return order
+
+
+@njit(cache=True, fastmath={"contract"})
+def _assemble(batch: tuple[Any, ...], order: Array) -> None:
+    """Make these images of the batch."""
+    pixels, starts, labels, affine, plan, first, images, targets = batch
     count, height, width, _ = images.shape
     size = height * width * 3
     values = images.reshape(count * size)
@@ -99,12 +131,17 @@ def assemble_lines(
             scale[uint64(3) * pixel + channel] = affine[0, channel]
             shift[uint64(3) * pixel + channel] = affine[1, channel]
 
-    for image in range(count):
+    cropped = -1  # The line that `other` holds.
+    for position, image in enumerate(order):
         line = first + image
         partner = line + plan[line, PARTNER]
         weight = weights[line, WEIGHT]
         rest = np.float32(1) - weight
-        _crop(own, pixels, starts[plan[line, ROW]], plan[line, VIEW], height, width)
+        if cropped == line:
+            own, other = other, own
+        else:
+            _crop(own, pixels, starts[plan[line, ROW]], plan[line, VIEW], height, width)
+        cropped = partner if rest else -1
         if rest:
             _crop(other, pixels, starts[plan[partner, ROW]], plan[partner, VIEW], height, width)
         cut = plan.shape[1] == CUT_COLUMNS
@@ -114,40 +151,40 @@ def assemble_lines(
                 for i in range(begin, uint64(3 * (y * width + (plan[line, BOX_X] >> 16)))):
                     own[i] = other[i]
 
+        # Rows lie all over the store, so the next one to be cropped is fetched meanwhile.
+        coming = first + order[min(position + 1, len(order) - 1)]
+        ahead = starts[plan[coming + plan[coming, PARTNER], ROW]]
         for done in range(0, size, SPAN):
+            for offset in range(done, done + SPAN, LINE):
+                _prefetch(pixels, ahead + offset)
             at, to, span = uint64(done), uint64(image * size + done), uint64(min(SPAN, size - done))
             if rest and not cut:
                 for i in range(span):
-                    mixed = weight * np.float32(own[at + i]) + rest * np.float32(other[at + i])
+                    base = np.float32(other[at + i])
+                    mixed = weight * (np.float32(own[at + i]) - base) + base
                     values[to + i] = mixed * scale[i] + shift[i]
             else:
                 for i in range(span):
                     values[to + i] = np.float32(own[at + i]) * scale[i] + shift[i]
 
-        if targets.ndim == 1:
-            targets[image] = labels[plan[line, ROW]]
-        else:
-            targets[image, :] = 0
-            targets[image, labels[plan[line, ROW]]] = weight
-            targets[image, labels[plan[partner, ROW]]] += rest
+        _target(targets, image, labels[plan[line, ROW]], labels[plan[partner, ROW]], weight)
+
+
+@njit(cache=True, nogil=True)
+def assemble(batch: tuple[Any, ...]) -> None:
+    """Serve a plan from line `first` into images [n, H, W, 3] and targets [n] or [n, classes].
+
+    `batch` is (pixels, starts, labels, affine, plan, first, images, targets).
+    """
+    _assemble(batch, _chains(batch))
 
 
 @njit(cache=True, parallel=True)
-def assemble_parts(
-    pixels: Array,
-    starts: Array,
-    labels: Array,
-    affine: Array,
-    plan: Array,
-    first: int,
-    images: Array,
-    targets: Array,
-    parts: int,
-) -> None:
-    """The same as `assemble_lines`, shared among `parts` threads."""
+def assemble_in_parts(batch: tuple[Any, ...], parts: int) -> None:
+    """The same, shared among this many threads."""
+    pixels, starts, labels, affine, plan, first, images, targets = batch
+    order = _chains(batch)
     for part in prange(parts):
-        low = int64(part) * len(images) // parts
-        high = (int64(part) + 1) * len(images) // parts
-        assemble_lines(
-            pixels, starts, labels, affine, plan, first + low, images[low:high], targets[low:high]
-        )
+        share = order[int64(part) * len(order) // parts : (int64(part) + 1) * len(order) // parts]
+        # A parallel loop can't take a tuple of mixed types from outside.
+        _assemble((pixels, starts, labels, affine, plan, first, images, targets), share)

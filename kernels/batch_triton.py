@@ -76,12 +76,12 @@ def assemble_kernel(
             in_columns = (x >= (box_x & 0xFFFF)) & (x < (box_x >> 16))
             value = tl.where(in_rows & in_columns, other, value)
         else:
-            value = weight * value + (1 - weight) * other
+            value = tl.fma(weight, value - other, other)
         other_label = tl.load(labels + tl.load(partner + ROW))
         mass = tl.where(index == label, weight, 0) + tl.where(index == other_label, 1 - weight, 0)
         tl.store(targets + image * CLASSES + index, mass, mask=index < CLASSES)
 
-    value = value * tl.load(affine + channel) + tl.load(affine + 3 + channel)
+    value = tl.fma(value, tl.load(affine + channel), tl.load(affine + 3 + channel))
     tl.store(images + image * (HEIGHT * WIDTH * 3) + index, value, mask=wanted)
 
 
@@ -104,5 +104,4 @@ def assemble(
     assemble_kernel[grid](
         *(pixels, starts, labels, affine, plan, cursor, images, targets, first, stride),
         *(height, width, plan.shape[1], classes, VALUES_A_PROGRAM),
-        enable_fp_fusion=False,  # Rounds as the CPU kernel does.
     )

@@ -63,8 +63,14 @@ def add_info_flags(parser: ArgumentParser) -> None:
 
 def info(flags: Namespace) -> int:
     from fastgcil.engine.data import info
+    from fastgcil.engine.data.store import MixedSizes
 
-    print(info.describe(_open(flags)))
+    try:
+        stores = _open(flags)
+    except MixedSizes:
+        flags.size = 32  # For the statistics alone.
+        stores = _open(flags)
+    print(info.describe(stores))
     return 0
 
 

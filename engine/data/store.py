@@ -24,6 +24,10 @@ CHUNK_BYTES = 1 << 24
 STATISTICS_SAMPLE = 4096  # Rows decoded for the statistics of a store that isn't plain.
 
 
+class MixedSizes(InputError):
+    """A store can't be served without a size to scale its images to."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Store:
     """Make one with `Store.from_arrays`, `Store.open` or `fastgcil.load`."""
@@ -81,7 +85,7 @@ class Store:
             require_whole("size", size, 1, MAX_SIDE)
             shape = (int(size), int(size))
         if shape is None:
-            raise InputError(f"{path} has images of several sizes. Give --size (size= in Python).")
+            raise MixedSizes(f"{path} has images of several sizes. Give --size (size= in Python).")
         known = summary if shape == blobs.common_shape else None
         return cls(blobs, as_labels(labels, f"{path}: labels"), shape, about, path, known)
 

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastgcil as fg
-from fastgcil.engine import loader as loader_module
 from fastgcil.engine import pixels
 from tests.helpers import noise_store, numbered_store, python, to_levels
 
@@ -89,10 +88,23 @@ def test_a_batch_never_changes_once_handed_out(device):
     assert_same(*zip(*pairs, strict=True))
 
 
+@pytest.mark.parametrize(
+    "hold", [lambda x: x[1, 2], lambda x: x.numpy()[1:], lambda x: x.detach(), torch.from_dlpack]
+)
+def test_any_view_of_a_batch_keeps_its_memory_from_being_reused(hold):
+    loader = fg.Loader(noise_store(), batch_size=4)
+    view = hold(next(iter(loader))[0])
+    copy = np.array(view.tolist())
+    addresses = {images.data_ptr() for images, _ in loader}
+    assert np.array_equal(view.tolist(), copy)
+    assert len(addresses) <= 3
+
+
 def test_many_batches_a_launch_are_the_same_batches(monkeypatch):
     options = {"batch_size": 8, "mixup": 1.0}
     singly = list(fg.Loader(noise_store(), **options))
-    monkeypatch.setitem(loader_module.VALUES_A_LAUNCH, "cpu", 3 * 8 * 192)
+    monkeypatch.setattr(pixels, "VALUES_A_LAUNCH", 3 * 8 * 192)
+    monkeypatch.setattr(pixels.Pixels, "_serve_singly", pixels.Pixels._serve_in_bulk)
     together = list(fg.Loader(noise_store(), **options))
     assert_same(singly, together)
     weight = torch.ones((), requires_grad=True)

@@ -63,7 +63,7 @@ def main(architecture):
         types += ["*fp32" if classes else "*i64", "i32", "i32"]
         constants = (32, 32, columns, classes, batch_triton.VALUES_A_PROGRAM)
         found[f"batch {dtype}"] = compile_triton(
-            batch_triton.assemble_kernel, types, constants, architecture, enable_fp_fusion=False
+            batch_triton.assemble_kernel, types, constants, architecture
         )
     for block in (32, 64, 128):
         found[f"qp {block}"] = compile_triton(

@@ -96,7 +96,8 @@ def test_gpu_kernel_matches_torchvision_and_the_cpu(kernel_device, mixup, height
     host = place(store, torch.device("cpu"), "native", 0)
     expected = poisoned(host, count, soft)
     host.assemble(longer, *expected, 1, cursor.cpu(), 3)
-    assert_matches((images, targets), expected, tolerance=0)
+    # Both devices fuse each multiply-add. The interpreter rounds twice.
+    assert_matches((images, targets), expected, tolerance=0 if kernel_device == "cuda" else 1e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])

@@ -81,6 +81,22 @@ def test_we_read_what_ffcv_writes(tmp_path, mode):
     assert store.mean == pytest.approx(np.mean(images, (0, 1, 2)) / 255, abs=0.01)
 
 
+@ffcv
+def test_a_store_of_mixed_sizes_is_described_and_needs_a_size(tmp_path, capsys):
+    from ffcv.fields import IntField, RGBImageField
+
+    samples = [(smooth(20, 30), 1), (smooth(50, 40), 2)]
+    path = write_with_ffcv(
+        tmp_path / "a.beton", samples, {"x": RGBImageField("jpg"), "y": IntField()}
+    )
+    assert main(["info", str(path)]) == 0
+    assert "20×30 to 50×40" in capsys.readouterr().out
+    with pytest.raises(fg.InputError, match="several sizes"):
+        fg.Store.open(path)
+    store = fg.Store.open(fg.prepare(path, tmp_path / "out", size=8) / "train.beton")
+    assert (store.plain, store.shape, store.labels.tolist()) == (True, (8, 8), [0, 1])
+
+
 @pytest.mark.parametrize("reader", READERS)
 def test_on_a_raw_store_every_reader_gives_equal_bytes(device, reader):
     store, rows = noise_store(300, 6, 9, 7), np.random.default_rng(0).permutation(300)[:200]

@@ -106,7 +106,11 @@ def test_hugging_face_parquet(tmp_path):
     }.items():
         labels = [row % 2 for row in rows]
         write_parquet(
-            folder / f"{name}.parquet", images[rows], names, fine_label=labels, coarse_label=rows
+            folder / f"{name}.parquet",
+            images[rows],
+            names,
+            fine_label=labels,
+            coarse_label=[row % 4 for row in rows],
         )
     put(folder / "._train-00000-of-00002.parquet", b"junk")
     put(tmp_path / "README.md", b"text")
@@ -137,7 +141,7 @@ def test_bad_parquet_names_its_cause(tmp_path, columns, cause):
     ("train", "test", "ids", "names"),
     [
         ([1, 2, 10], [10], [0, 1, 2], ["1", "2", "10"]),
-        ([[3], [1], [3]], [[2]], [2, 0, 2], ["1", "2", "3"]),
+        ([[3], [1], [3]], [[3]], [1, 0, 1], ["1", "3"]),
         (["dog", "Emu", "cat"], ["Emu"], [1, 2, 0], ["cat", "dog", "Emu"]),
         ([1.0, 0.0, 1.0], [1.0], [1, 0, 1], ["0", "1"]),
     ],
@@ -258,6 +262,13 @@ def test_an_image_that_wont_decode_is_named(tmp_path, content):
     put(tmp_path / "a/worse.png", content)
     with pytest.raises(fg.InputError, match=r"worse\.png: it won't decode"):
         fg.load(tmp_path, size=8, holdout=0.5)
+
+
+def test_a_test_split_that_is_not_sorted_by_class_is_refused(tmp_path):
+    put(tmp_path / "train/cat/images/0.png", noise(1)[0])
+    put(tmp_path / "val/images/0.png", noise(1)[0])
+    with pytest.raises(fg.InputError, match=r"no class in common.*'cat'.*'images'"):
+        fg.load(tmp_path)
 
 
 def test_a_holdout_takes_its_share_of_each_class(tmp_path):
