@@ -74,11 +74,6 @@ def convert(source: Source, name: str, folder: Path, options: Options) -> None:
                 targets["test"].add(held)
             progress.advance(task, len(chunk))
 
-        if len(targets) == 2 and _disjoint(targets["train"].labels, targets["test"].labels):
-            raise InputError(
-                f"The splits of {name} have no class in common: training has "
-                f"{targets['train'].labels[0]!r}, and test has {targets['test'].labels[0]!r}."
-            )
         ids, names = class_ids(chain(*(t.labels for t in targets.values())), source.class_names)
         summaries = {}
         for split, target in targets.items():
@@ -140,7 +135,3 @@ def _require_room(folder: Path, needed: int) -> None:
             f"The store needs {needed / 1e9:,.1f} GB, and {folder.parent} has {free / 1e9:,.1f} GB "
             "free. Choose another place or a smaller --size."
         )
-
-
-def _disjoint(train: list[Label], test: list[Label]) -> bool:
-    return bool(test) and {*map(str, set(train))}.isdisjoint(map(str, set(test)))

@@ -45,12 +45,16 @@ def fit(picture: PIL.Image.Image, size: int) -> PIL.Image.Image:
     return square.resize((size, size), PIL.Image.Resampling.BILINEAR)
 
 
-def require_bytes(pixels: np.ndarray[Any, Any]) -> None:
-    if pixels.dtype != np.uint8:
+def as_bytes(pixels: np.ndarray[Any, Any]) -> Image:
+    """Integers from 0 to 255 as uint8. The scale of anything else would be a guess."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    if pixels.dtype.kind not in "iu" or pixels.min(initial=0) < 0 or pixels.max(initial=0) > 255:
         raise InputError(
-            f"images must be uint8, from 0 to 255, not {pixels.dtype}. Give them as they were "
-            "before ToTensor or any normalising."
+            f"images must be uint8, from 0 to 255, not {pixels.dtype}. Give them as "
+            "they were before ToTensor or any normalising."
         )
+    return pixels.astype(np.uint8)
 
 
 def _decode(image: Path | bytes | PIL.Image.Image, size: int | None) -> PIL.Image.Image:
@@ -76,7 +80,7 @@ def _as_seen(picture: PIL.Image.Image) -> PIL.Image.Image:
     if picture.mode.startswith("I;16"):
         picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     elif picture.mode in ("I", "F"):
-        require_bytes(np.asarray(picture))
+        picture = PIL.Image.fromarray(as_bytes(np.asarray(picture)))
     if picture.has_transparency_data:
         white = PIL.Image.new("RGBA", picture.size, "white")
         picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
@@ -84,7 +88,7 @@ def _as_seen(picture: PIL.Image.Image) -> PIL.Image.Image:
 
 
 def _channels_last(pixels: np.ndarray[Any, Any]) -> Image:
-    require_bytes(pixels)
+    pixels = as_bytes(pixels)
     if pixels.size and pixels.ndim == 2:
         return pixels
     if pixels.size and pixels.ndim == 3:

@@ -50,10 +50,9 @@ class Store:
     @classmethod
     def from_arrays(cls, images: Any, labels: Any, class_names: Sequence[str] = ()) -> "Store":
         """Copy uint8 images [N, H, W, 3] and their class ids, which count from 0."""
-        from fastgcil.engine.data.images import require_bytes
+        from fastgcil.engine.data.images import as_bytes
 
-        images, labels = as_array(images, "Images"), as_labels(labels)
-        require_bytes(images)
+        images, labels = as_bytes(as_array(images, "Images")), as_labels(labels)
         if images.ndim != 4 or images.shape[3] != 3 or not images.size:
             raise InputError(f"Images must have shape [N, H, W, 3], not {list(images.shape)}.")
         require_whole("An image's side", max(images.shape[1:3]), 1, MAX_SIDE)

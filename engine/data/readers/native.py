@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import PIL.Image
 from numpy.lib.stride_tricks import sliding_window_view
+from PIL.JpegImagePlugin import JpegImageFile
 
 from fastgcil.engine.data.blobs import Image
 from fastgcil.engine.data.images import fit
@@ -51,14 +52,17 @@ def open_jpeg(store: Store, row: int) -> PIL.Image.Image:
     """Parse a row's JPEG header, and check what a decoder that is handed a buffer would not."""
     blob = store.blobs[row].tobytes()
     try:
-        picture = PIL.Image.open(io.BytesIO(blob), formats=["JPEG"])
-    except (OSError, ValueError, PIL.Image.DecompressionBombError) as error:
+        picture = JpegImageFile(io.BytesIO(blob))
+    except (OSError, ValueError, SyntaxError) as error:
         raise undecodable(store, row, "it has no valid JPEG header") from error
     height, width = store.blobs.shapes[row]
     if picture.size != (width, height):
         raise undecodable(store, row, f"it is {picture.size}, and the store says {width}×{height}")
     if not blob.endswith(b"\xff\xd9"):
         raise undecodable(store, row, "the JPEG is cut short")
+    # TurboJPEG would use the tables of the image before.
+    if {layer[3] for layer in picture.layer} - set(picture.quantization) or b"\xff\xc4" not in blob:
+        raise undecodable(store, row, "the JPEG lacks its tables")
     return picture
 
 

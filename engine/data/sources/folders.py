@@ -16,6 +16,7 @@ def read(files: Files, options: Options) -> Source:
     for split, paths in files.items():
         root = only_file(paths, split)
         classes: dict[str, list[str]] = {}
+        known = set(spellings.values())
         for folder in class_folders(root):
             if images := list(images_below(folder)):
                 # macOS stores accents decomposed.
@@ -24,6 +25,11 @@ def read(files: Files, options: Options) -> Source:
                 if name in classes:
                     raise InputError(f"{root} has two spellings of the class {name!r}. Merge them.")
                 classes[name] = sorted(images, key=str.casefold)
+        if len(known) > 1 and len(classes) == 1 and known.isdisjoint(classes):
+            raise InputError(
+                f"{root} is not sorted by class: all its images are in {next(iter(classes))!r}, "
+                "which is no class of the training split."
+            )
         splits[split] = Split(sum(map(len, classes.values())), _samples(classes))
     return Source(splits)
 

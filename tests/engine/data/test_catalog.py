@@ -20,7 +20,7 @@ from tests.sources import put, write_cifar
 
 @pytest.fixture
 def official(tmp_path, monkeypatch):
-    """Makes a small archive the official one, served on the loopback. Yields the paths requested."""
+    """Makes a small archive the official one, served on the loopback. Yields the requests."""
     folder, requests = tmp_path / "site/cifar-100-python", []
     write_cifar(folder, 100)
     archive = tmp_path / shutil.make_archive(folder, "gztar", folder.parent, folder.name)

@@ -49,7 +49,8 @@ def test_cifar_saved_by_newer_pythons(tmp_path, protocol):
 
 def test_a_pickle_in_python_2s_form():
     """As in the official files: byte strings for keys, dtype and pixels."""
-    dtype = b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb"
+    dtype = b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R"
+    dtype += b"(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb"
     array = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R"
     array += b"(K\x01K\x01K\x03\x86" + dtype + b"\x89T\x03\x00\x00\x00\x01\x80\xfftb"
     loaded = pickles.load(io.BytesIO(b"\x80\x02}(U\x04data" + array + b"U\x05names]U\x05appleau."))
@@ -141,7 +142,7 @@ def test_bad_parquet_names_its_cause(tmp_path, columns, cause):
     ("train", "test", "ids", "names"),
     [
         ([1, 2, 10], [10], [0, 1, 2], ["1", "2", "10"]),
-        ([[3], [1], [3]], [[3]], [1, 0, 1], ["1", "3"]),
+        ([[3], [1], [3]], [[2]], [2, 0, 2], ["1", "2", "3"]),
         (["dog", "Emu", "cat"], ["Emu"], [1, 2, 0], ["cat", "dog", "Emu"]),
         ([1.0, 0.0, 1.0], [1.0], [1, 0, 1], ["0", "1"]),
     ],
@@ -265,9 +266,9 @@ def test_an_image_that_wont_decode_is_named(tmp_path, content):
 
 
 def test_a_test_split_that_is_not_sorted_by_class_is_refused(tmp_path):
-    put(tmp_path / "train/cat/images/0.png", noise(1)[0])
-    put(tmp_path / "val/images/0.png", noise(1)[0])
-    with pytest.raises(fg.InputError, match=r"no class in common.*'cat'.*'images'"):
+    for folder in ("train/cat", "train/dog", "val"):
+        put(tmp_path / folder / "images/0.png", noise(1)[0])
+    with pytest.raises(fg.InputError, match="val is not sorted by class"):
         fg.load(tmp_path)
 
 

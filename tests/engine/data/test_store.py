@@ -51,6 +51,10 @@ def test_a_store_keeps_its_own_copy_of_tensors():
     assert store.labels.tolist() == [0, 1, 0]
 
 
+def test_plain_lists_are_accepted():
+    assert np.array_equal(all_pixels(fg.Store.from_arrays(noise(2).tolist(), [0, 1])), noise(2))
+
+
 def test_saving_never_overwrites_unasked(saved):
     with pytest.raises(fg.InputError, match=r"train\.beton exists"):
         noise_store().save(saved)
@@ -61,6 +65,7 @@ def test_saving_never_overwrites_unasked(saved):
     ("images", "labels", "cause"),
     [
         (noise(2) / 255, [0, 1], "uint8.*not float64"),
+        (noise(2).astype(int) * 2, [0, 1], "0 to 255, not int64"),
         (noise(2).transpose(0, 3, 1, 2), [0, 1], r"shape \[N, H, W, 3\]"),
         (noise(2), [0], "2 images and 1 labels"),
         (noise(2), [0, -1], "not -1"),
