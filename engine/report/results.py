@@ -56,6 +56,14 @@ class Results:
                 runs += sorted(found, key=lambda run: run.seed)
         return cls(root, manifest, runs)
 
+    def part(self, methods: list[str], scenarios: list[str]) -> "Results | None":
+        """The runs of this grid, in its order, if the folder has been asked for all its names."""
+        if {*methods} - {*self.manifest["methods"]} or {*scenarios} - {*self.manifest["scenarios"]}:
+            return None
+        runs = [run for run in self.runs if run.method in methods and run.scenario in scenarios]
+        runs.sort(key=lambda run: (scenarios.index(run.scenario), methods.index(run.method)))
+        return Results(self.root, self.manifest, runs)
+
     @property
     def data(self) -> str:
         """The data's name, which tells if it is synthetic."""

@@ -5,12 +5,9 @@ from itertools import combinations
 
 import numpy as np
 
-from fastgcil.engine.report import metrics
+from fastgcil.engine.report import metrics, paper
 from fastgcil.engine.report.metrics import Spread
 from fastgcil.engine.report.results import Cell, Results
-
-# Mi et al., Table 1: the mean over 20 phases of `longtail`.
-PAPER = {"remix": 36.27, "remix-v1": 34.52, "remix-v2": 32.39, "mixup": 15.93, "er": 30.93}
 
 Value = str | int | float | Spread
 
@@ -52,7 +49,7 @@ def summary(results: Results) -> Table:
     ]
     if not np.isnan(papers).all():
         columns.append("paper's mean")
-        rows = [[*row, paper] for row, paper in zip(rows, papers, strict=True)]
+        rows = [[*row, theirs] for row, theirs in zip(rows, papers, strict=True)]
     title = "Top-1 accuracy in percent, mean ± standard deviation over seeds"
     return Table(title, results.data, columns, rows, _notes(results))
 
@@ -134,7 +131,7 @@ def _paper(results: Results, cell: Cell) -> float:
     manifest = results.manifest
     parts = manifest["data"], manifest["scenarios"][cell.scenario], manifest["methods"][cell.method]
     comparable = cell.finished and all(part["as_paper"] for part in parts)
-    return PAPER.get(cell.method, np.nan) if comparable else np.nan
+    return paper.TABLE1.get(cell.method, np.nan) if comparable else np.nan
 
 
 def _notes(results: Results, failures: bool = True) -> list[str]:

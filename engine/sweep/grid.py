@@ -99,6 +99,8 @@ def sweep(
                     runs.append(Run(schedule, schedule.rehearse(), record, restore, save))
 
         if runs:
+            if chosen["device"] == "cuda" and not torch.cuda.is_available():
+                raise InputError(f"{root} holds a sweep on a GPU, and there is none here.")
             where = as_device(chosen["device"] if device == "auto" else device)
             runtime = Runtime(where, chosen["precision"], chosen["threads"], reader)
             _train(runs, train, test, runtime, compile, narrator)
@@ -126,7 +128,8 @@ def _train(
             run.record.environments.append(environment)
     resumed = sum(len(run.record.phases) for run in runs)
     narrator.say(
-        f"Training {len(runs)} run{'s' * (len(runs) > 1)} on {train.title}: {total:,} images, {runtime.precision}, "
+        f"Training {len(runs)} run{'s' * (len(runs) > 1)} on {train.title}: "
+        f"{total:,} images, {runtime.precision}, "
         f"{device_name(runtime.device)}{f', threads: {runtime.threads}' if on_cpu else ''}."
         + (f" Resuming after {resumed} finished phases." if resumed else "")
     )

@@ -46,6 +46,9 @@ def test_the_recipes_share_a_folder_and_its_runs(tmp_path):
     )
     table1 = product(["longtail"], ["remix-v1", "remix-v2", "mixup"])
     assert set(table(folder / "summary.csv", "scenario", "method")) == {*figure2, *table1}
+    ablation = [method for (method,) in table(folder / "table1.csv", "method")]
+    assert ablation == ["remix", "remix-v1", "remix-v2", "mixup", "er"]
+    assert (folder / "figure2.pdf").stat().st_size < (folder / "accuracy.pdf").stat().st_size
     assert (folder / "runs/longtail/remix/seed-0/record.json").read_bytes() == first
 
 

@@ -131,10 +131,12 @@ def test_users_text_stays_text(report, tmp_path):
 
 def test_report_rebuilds_every_file_without_torch(tmp_path):
     tiny_sweep(tmp_path, ["remix", "finetune"], [0, 1], data="synthetic")
-    before = {name: (tmp_path / name).read_bytes() for name in build.OUTPUTS}
+    names = [name for name in build.OUTPUTS if not name.startswith(("table1", "figure2"))]
+    before = {name: (tmp_path / name).read_bytes() for name in names}
     for name in before:
         (tmp_path / name).unlink()
-    program = "import sys; from fastgcil.engine.cli.main import main; main(); print('torch' in sys.modules)"
+    program = "from fastgcil.engine.cli.main import main; main(); import sys; "
+    program += "print('torch' in sys.modules)"
     assert python("-c", program, "report", tmp_path).endswith("False\n")
     for name, content in before.items():
         if name.endswith(".png"):
