@@ -28,6 +28,7 @@ def main():
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--phases", type=int, default=20)
     parser.add_argument("--epochs", type=int, default=100)
+    parser.add_argument("--depth", type=int, default=32)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--compile", action="store_true")
     flags = parser.parse_args()
@@ -38,7 +39,7 @@ def main():
             range(flags.seeds),
             out=out,
             data=(noise(50_000), noise(10_000)),
-            training=fg.Training(flags.epochs),
+            training=fg.Training(flags.epochs, depth=flags.depth),
             device=flags.device,
             compile=flags.compile,
         )

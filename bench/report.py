@@ -1,4 +1,4 @@
-"""Tables and a chart from pytest-benchmark's JSON: `python -m bench.report OUT_DIR FILE.json...`."""
+"""Tables and a chart from pytest-benchmark's JSON: `python -m bench.report DIR FILE.json...`."""
 
 import json
 import sys

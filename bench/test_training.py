@@ -20,7 +20,7 @@ from fastgcil.engine.train.runtime import Runtime, resolve_precision
 from fastgcil.engine.train.schedule import Schedule
 from fastgcil.engine.train.step import Step
 
-# Phases, epochs and test images. The test set shrinks with the epochs, to keep its share of the time.
+# Phases, epochs and test images. The test set shrinks with the epochs, to keep its share.
 SLICES = {"cpu": (2, 5, 500), "cuda": (2, 50, 5000)}
 STEPS = {"cpu": 1, "cuda": 10}
 

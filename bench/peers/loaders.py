@@ -92,7 +92,7 @@ class StridedTorch(Airbench):
 
 
 class FFCV:
-    """Its CIFAR guide's pipeline, from the page cache, with its own compiled mixup and normalising."""
+    """Its CIFAR guide's pipeline, from the page cache, with its own mixup and normalising."""
 
     def __init__(self, store, batch_size, device, threads):
         from ffcv import transforms as t
