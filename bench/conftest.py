@@ -18,6 +18,12 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 
 
+def pytest_collection_modifyitems(items):
+    # FFCV's background threads leave OpenMP teams behind, after which OpenMP stops spinning and
+    # every other rival's second thread is slower.
+    items.sort(key=lambda item: "FFCV" in item.name)
+
+
 def pytest_benchmark_update_machine_info(config, machine_info):
     machine_info["device"] = device_name(torch.device(config.getoption("--device")))
     machine_info["cores"], machine_info["torch"] = len(CORES), torch.__version__

@@ -10,7 +10,7 @@ from fastgcil.engine.report import formats, style
 from fastgcil.engine.report.tables import Table
 
 DATA = "synthetic noise"
-COLOURS = [style.RED, style.BLUE, style.PINK, style.GREEN, style.SKY, "#777777"]
+COLOURS = [style.RED, style.BLUE, style.GREEN, style.SKY, "#777777"]
 
 
 def collect(benchmarks):
@@ -63,13 +63,13 @@ def draw(tables, machine, path):
         panels = figure.subplots(1, len(tables), sharex=True, sharey=True, squeeze=False)[0]
         for panel, (title, rows) in zip(panels, tables.items(), strict=True):
             names = dict.fromkeys(name for cells in rows.values() for name in cells)
-            for name, colour, marker in zip(names, COLOURS, "osP^Dv", strict=False):
+            for name, colour, marker in zip(names, COLOURS, "os^Dv", strict=False):
                 rates = [cells.get(name, {}).get("rate", np.nan) for cells in rows.values()]
                 panel.plot(rates, list(rows), marker, color=colour, label=name)
             panel.set(title=title, xscale="log", xlabel="Images/s")
             panel.grid(alpha=0.25)
         panels[0].invert_yaxis()
-        figure.legend(handles=panels[0].lines, loc="outside lower center", ncols=6)
+        figure.legend(handles=panels[0].lines, loc="outside lower center", ncols=5)
         figure.suptitle(f"Crop, flip, normalise and mixup of {DATA}: {machine}", fontsize=10)
 
 

@@ -4,6 +4,7 @@ A plan has a line for each image served; `kernels/layout.py` gives its columns.
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -66,10 +67,15 @@ def serve(rows: Rows, mixup: Mixup | None = None) -> Plan:
 
 def augment(plan: Plan, rng: np.random.Generator, padding: int = PADDING) -> None:
     """Give each line a crop out of the padded image, and a flip."""
+    views = _views(padding)
+    plan[:, VIEW] = views[rng.integers(len(views), size=len(plan))]
+
+
+@cache
+def _views(padding: int) -> NDArray[np.int32]:
     offsets = np.arange(-padding, padding + 1, dtype=np.int32) & 0xFF
     flips = np.array([0, 1 << 16], np.int32)
-    views = (offsets[:, None, None] | offsets[:, None] << 8 | flips).ravel()
-    plan[:, VIEW] = views[rng.integers(len(views), size=len(plan))]
+    return (offsets[:, None, None] | offsets[:, None] << 8 | flips).ravel()
 
 
 def mix(

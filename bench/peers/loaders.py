@@ -40,8 +40,12 @@ class Torchvision:
             )
 
 
-class Airbench:
-    """airbench's way: normalise and pad the resident subset once, and crop it whole each epoch."""
+class BatchedTorch:
+    """As airbench: the subset is resident, and is normalised, padded and mirrored once.
+
+    A batch is then one gather from a view of all possible crops, which is faster than cropping the
+    whole subset each epoch.
+    """
 
     def __init__(self, store, batch_size, device, threads):
         self.store, self.batch_size, self.device = store, batch_size, device
@@ -51,28 +55,9 @@ class Airbench:
 
     def select(self, rows):
         rows = torch.from_numpy(rows).to(self.device)
-        self.padded = (
-            F.pad(self.pixels[rows], (0, 0, 4, 4, 4, 4)).float().sub_(self.mean).div_(self.std)
-        )
+        padded = F.pad(self.pixels[rows], (0, 0, 4, 4, 4, 4))
+        both = torch.cat([padded, padded.flip(2)]).float().sub_(self.mean).div_(self.std)
         self.subset = self.labels[rows]
-
-    def __iter__(self):
-        count, (height, width) = len(self.subset), self.store.shape
-        crops = self.padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
-        down, right, flip = (torch.randint(n, (count,), device=self.device) for n in (9, 9, 2))
-        images = crops[torch.arange(count, device=self.device), down, right]
-        images = torch.where(flip.bool().view(-1, 1, 1, 1), images.flip(2), images)
-        for part in torch.randperm(count, device=self.device).split(self.batch_size):
-            mixed, targets = textbook.mixup(images[part], self.subset[part], self.store.classes)
-            yield mixed.permute(0, 3, 1, 2), targets
-
-
-class StridedTorch(Airbench):
-    """The fastest batched torch that we found: a mirrored copy, and one gather of crops a batch."""
-
-    def select(self, rows):
-        super().select(rows)
-        both = torch.cat([self.padded, self.padded.flip(2)])
         height, width = self.store.shape
         self.shape, self.image, self.line = (height, width, 3), both.stride(0), both.stride(1)
         crops = both.numel() - (height - 1) * self.line - 3 * width + 1
@@ -184,8 +169,7 @@ class DALI:
 
 LOADERS = {
     "fastgcil": ours,
-    "strided torch": StridedTorch,
-    "airbench torch": Airbench,
+    "batched torch": BatchedTorch,
     "FFCV": FFCV,
     "DALI": DALI,
     "torchvision": Torchvision,
