@@ -11,6 +11,8 @@ from fastgcil.engine.errors import InputError
 
 PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
+_LITTER = {"__macosx", "__pycache__", "@eadir", "lost+found", "thumbs.db", "desktop.ini"}
+_LITTER |= {"$recycle.bin", "system volume information"}
 
 
 @contextmanager
@@ -61,5 +63,4 @@ def read_versioned(path: Path, version: int, *keys: str) -> dict[str, Any]:
 
 def is_stray(name: str) -> bool:
     """Whether a file or folder of this name is an operating system's or a tool's litter."""
-    litter = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
-    return name.startswith(".") or name.casefold() in litter
+    return name.startswith(".") or name.casefold() in _LITTER

@@ -114,9 +114,8 @@ class Run:
             network.load_state_dict({name: saved[name] for name in network.state_dict()})
             kept = saved[EXEMPLARS].numpy()
         pixels = place(train, runtime.device, runtime.reader, max(load.rows for load in self.loads))
-        return Step(
-            network, method, pixels, training, runtime, self.loads, self.record.compiled
-        ), kept
+        step = Step(network, method, pixels, training, runtime, self.loads, self.record.compiled)
+        return step, kept
 
 
 def _drain(lane: Lane) -> Iterator[int]:

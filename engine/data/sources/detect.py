@@ -11,27 +11,18 @@ from fastgcil.engine.errors import InputError
 from fastgcil.engine.files import is_stray
 
 # HEIC and JPEG XL are here to be refused by name, rather than skipped in silence.
-IMAGE_SUFFIXES = tuple(
-    f".{suffix}"
-    for suffix in [
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "png",
-        "webp",
-        "bmp",
-        "gif",
-        "tif",
-        "tiff",
-        "ppm",
-        "pgm",
-        "jp2",
-        "avif",
-        "heic",
-        "heif",
-        "jxl",
-    ]
+IMAGE_SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp")
+IMAGE_SUFFIXES += (
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+    ".jp2",
+    ".avif",
+    ".heic",
+    ".heif",
+    ".jxl",
 )
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
 CIFAR_FILE = re.compile(
@@ -129,21 +120,31 @@ def _containers(path: Path, near: list[Path]) -> tuple[str, Files] | None:
 def _image_splits(path: Path) -> tuple[str, Files] | None:
     if path.is_file():
         return None
-    folders = class_folders(path)
-    named = [
-        (split, folder) for folder in folders for split, rest in [split_of(folder.name)] if not rest
-    ]
-    splits = by_split((split, folder) for split, folder in named if split and _has_classes(folder))
-    if splits:
-        return "folders", splits
-    filled = [folder for folder in folders if next(images_below(folder), None)]
-    if len(filled) == 1 and _has_classes(filled[0]):  # Unpacking an archive often adds a level.
+    filled = _filled(path)
+    # Split folders differ by the split's word alone: `train` and `val`, `seg_train` and `seg_test`.
+    families: dict[str, list[tuple[str | None, Path]]] = {}
+    for folder in filled:
+        split, rest = split_of(folder.name)
+        if split and _filled(folder):
+            families.setdefault(rest, []).append((split, _unwrapped(folder)))
+    for rest, family in sorted(families.items()):
+        if not rest or len(by_split(family)) == 2:
+            return "folders", by_split(family)
+    if len(filled) == 1 and _filled(filled[0]):  # Unpacking an archive often adds a level.
         return _image_splits(filled[0])
+    if filled and all(split_of(folder.name)[0] for folder in filled):
+        raise InputError(f"The images in {filled[0]} are not sorted into a folder for each class.")
     return ("folders", {"train": [path]}) if filled else None
 
 
-def _has_classes(folder: Path) -> bool:
-    return any(next(images_below(child), None) for child in class_folders(folder))
+def _filled(folder: Path) -> list[Path]:
+    return [child for child in class_folders(folder) if next(images_below(child), None)]
+
+
+def _unwrapped(split: Path) -> Path:
+    """`train/train/CLASS` is what unpacking `train.zip` gives."""
+    inner = _filled(split)
+    return inner[0] if [folder.name for folder in inner] == [split.name] else split
 
 
 def class_folders(split: Path) -> list[Path]:

@@ -272,6 +272,24 @@ def test_a_test_split_that_is_not_sorted_by_class_is_refused(tmp_path):
         fg.load(tmp_path)
 
 
+@pytest.mark.parametrize("form", ["{}_set", "seg_{0}/seg_{0}", "{}2017"])
+def test_split_folders_may_have_longer_names(tmp_path, form):
+    for (split, name), image in zip(
+        [("train", "a"), ("train", "b"), ("test", "b")], noise(3), strict=True
+    ):
+        put(tmp_path / form.format(split) / name / "0.png", image)
+    assert_holds(fg.load(tmp_path)[1], noise(3)[2:], [1], "ab")
+
+
+def test_a_class_may_be_called_train_but_splits_are_no_classes(tmp_path):
+    for folder in ("vehicles/train", "vehicles/bus", "flat/train", "flat/test"):
+        put(tmp_path / folder / "0.png", noise(1)[0])
+    out = fg.prepare(tmp_path / "vehicles", tmp_path / "out")
+    assert fg.Store.open(out / "train.beton").class_names == ("bus", "train")
+    with pytest.raises(fg.InputError, match="not sorted into a folder for each class"):
+        fg.prepare(tmp_path / "flat", tmp_path / "other")
+
+
 def test_a_holdout_takes_its_share_of_each_class(tmp_path):
     np.savez(tmp_path / "a.npz", x=noise(30), y=[0] * 10 + [1] * 20)
     with pytest.raises(fg.InputError, match=r"no test or val split.*--holdout"):
