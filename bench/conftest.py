@@ -3,7 +3,7 @@
 import os
 import time
 
-import numba  # noqa: F401 (It counts the cores on import, so that must come before any pinning.)
+import numba
 import numpy as np
 import pytest
 import torch
@@ -12,6 +12,7 @@ import fastgcil as fg
 from fastgcil.engine.train.runtime import device_name
 
 CORES = sorted(os.sched_getaffinity(0))
+THREADS = torch.get_num_threads()
 
 
 def pytest_addoption(parser):
@@ -19,9 +20,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    # FFCV's background threads leave OpenMP teams behind, after which OpenMP stops spinning and
-    # every other rival's second thread is slower.
-    items.sort(key=lambda item: "FFCV" in item.name)
+    # Once FFCV's threads have run, OpenMP stops spinning, which slows the other rivals.
+    suites = ["test_training", "test_herding", "test_loader", "test_data"]
+    items.sort(key=lambda item: (suites.index(item.path.stem), "FFCV" in item.name))
 
 
 def pytest_benchmark_update_machine_info(config, machine_info):
@@ -53,10 +54,12 @@ def stores(tmp_path_factory):
     return make
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def limit_threads():
-    """Holds the process to some cores, so that no loader gains by background threads."""
-    before = torch.get_num_threads()
+    """Holds the process to some cores, so that no loader gains by background threads.
+
+    Afterwards it has them all again, and so have torch and Numba, which FFCV sets to one thread.
+    """
 
     def pin(cores):
         for thread in os.listdir("/proc/self/task"):  # noqa: PTH208
@@ -71,7 +74,8 @@ def limit_threads():
 
     yield limit
     pin(CORES)
-    torch.set_num_threads(before)
+    numba.set_num_threads(len(CORES))
+    torch.set_num_threads(THREADS)
 
 
 @pytest.fixture

@@ -11,5 +11,6 @@ from bench.peers.loaders import LOADERS
 if __name__ == "__main__":
     name, path, device = sys.argv[1:]
     loader = LOADERS[name](fg.Store.open(path), 128, device, torch.get_num_threads())
-    loader.select(np.arange(3000))
-    next(iter(loader))[0].sum().item()
+    loader.select(np.arange(128))  # One batch, so that no loader is still at work at the exit.
+    [(images, _)] = loader
+    images.sum().item()

@@ -1,14 +1,11 @@
 """A store's pixels on a device, and the call of the batch kernel that serves plans from them."""
 
 import os
-import threading
 import warnings
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -18,16 +15,13 @@ from fastgcil.engine.data import readers
 from fastgcil.engine.data.store import Store
 from fastgcil.engine.devices import upload
 from fastgcil.engine.errors import InputError
+from fastgcil.engine.host_threads import HostKernel
 from fastgcil.engine.plan import Plan
 from fastgcil.engine.recycler import Recycler
 from fastgcil.engine.rows import Rows
-from fastgcil.kernels import batch_cpu
 
-# With fewer values than this for each thread, waking another costs more than it gives.
-VALUES_A_THREAD = 32 * 3072
 VALUES_A_LAUNCH = 4096 * 3072
 
-_parallel = threading.Lock()  # Numba's fallback pool aborts if two threads enter it.
 _resident: WeakKeyDictionary[Store, dict[torch.device, "Pixels"]] = WeakKeyDictionary()
 
 
@@ -44,7 +38,7 @@ class Pixels:
         self.affine = torch.tensor(affine, device=self.device)
         self.tensors = (self.data, self.starts, self.labels, self.affine)
         self._arrays = [tensor.numpy() for tensor in self.tensors] if data.is_cpu else []
-        self._recycler = Recycler()
+        self._recycler, self._kernel = Recycler(), HostKernel()
         self._at_rest = torch.zeros(1, dtype=torch.int64, device=self.device)
 
     def stage(self, rows: Rows) -> None:
@@ -123,15 +117,7 @@ class Pixels:
             yield from zip(images.unsafe_split(size), targets.unsafe_split(size), strict=True)
 
     def _on_host(self, plan: Plan, first: int, images: NDArray[Any], targets: NDArray[Any]) -> None:
-        arguments = (*self._arrays, plan, first, images, targets)
-        allowed = torch.get_num_threads()
-        threads = min(allowed, images.size // VALUES_A_THREAD)
-        if threads < 2:
-            batch_cpu.assemble(arguments)
-            return
-        with _parallel:
-            _use_threads(allowed)
-            batch_cpu.assemble_in_parts(arguments, threads)
+        self._kernel((*self._arrays, plan, first, images, targets), images.size)
 
 
 class StagedPixels(Pixels):
@@ -180,12 +166,3 @@ def _free_bytes(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-@lru_cache(maxsize=1)
-def _use_threads(count: int) -> None:
-    # On OpenMP, Numba shares torch's threads instead of fighting them for the cores. It then sets
-    # their number as it starts.
-    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
-    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
-    torch.set_num_threads(count)

@@ -102,9 +102,8 @@ def _target(targets: Array, image: int, label: int, other: int, weight: float) -
 
 
 @njit(cache=True)
-def _chains(batch: tuple[Any, ...]) -> Array:
+def _chains(plan: Array, first: int, count: int) -> Array:
     """An order that goes from each image to its partner, whose crop is then at hand."""
-    plan, first, count = batch[4], batch[5], len(batch[6])
     order, visited = np.empty(count, np.int64), np.zeros(count, np.bool_)
     length = 0
     for start in range(count):
@@ -116,9 +115,9 @@ def _chains(batch: tuple[Any, ...]) -> Array:
     return order
 
 
-@njit(cache=True, fastmath={"contract"})
-def _assemble(batch: tuple[Any, ...], order: Array) -> None:
-    """Make these images of the batch."""
+@njit(cache=True, nogil=True, fastmath={"contract"})
+def assemble(batch: tuple[Any, ...]) -> None:
+    """Serve a plan from line `first` into images [n, H, W, 3] and targets [n] or [n, classes]."""
     pixels, starts, labels, affine, plan, first, images, targets = batch
     count, height, width, _ = images.shape
     size = height * width * 3
@@ -131,6 +130,7 @@ def _assemble(batch: tuple[Any, ...], order: Array) -> None:
             scale[uint64(3) * pixel + channel] = affine[0, channel]
             shift[uint64(3) * pixel + channel] = affine[1, channel]
 
+    order = _chains(plan, first, count)
     cropped = -1  # The line that `other` holds.
     for position, image in enumerate(order):
         line = first + image
@@ -170,21 +170,14 @@ def _assemble(batch: tuple[Any, ...], order: Array) -> None:
         _target(targets, image, labels[plan[line, ROW]], labels[plan[partner, ROW]], weight)
 
 
-@njit(cache=True, nogil=True)
-def assemble(batch: tuple[Any, ...]) -> None:
-    """Serve a plan from line `first` into images [n, H, W, 3] and targets [n] or [n, classes].
-
-    `batch` is (pixels, starts, labels, affine, plan, first, images, targets).
-    """
-    _assemble(batch, _chains(batch))
-
-
 @njit(cache=True, parallel=True)
 def assemble_in_parts(batch: tuple[Any, ...], parts: int) -> None:
-    """The same, shared among this many threads."""
+    """The same, shared among this many threads.
+
+    Each takes one range of the batch, and so rewrites the memory that is in its own cache.
+    """
     pixels, starts, labels, affine, plan, first, images, targets = batch
-    order = _chains(batch)
     for part in prange(parts):
-        share = order[int64(part) * len(order) // parts : (int64(part) + 1) * len(order) // parts]
-        # A parallel loop can't take a tuple of mixed types from outside.
-        _assemble((pixels, starts, labels, affine, plan, first, images, targets), share)
+        low, high = int64(part) * len(images) // parts, (int64(part) + 1) * len(images) // parts
+        own_images, own_targets = images[low:high], targets[low:high]
+        assemble((pixels, starts, labels, affine, plan, first + low, own_images, own_targets))

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastgcil as fg
-from fastgcil.engine import pixels
+from fastgcil.engine import host_threads, pixels
 from tests.helpers import noise_store, numbered_store, python, to_levels
 
 
@@ -116,9 +116,9 @@ def test_many_batches_a_launch_are_the_same_batches(monkeypatch):
 
 def test_a_seed_fixes_every_byte_on_any_device_and_thread_count(device, monkeypatch):
     def epochs(seed, threads, where="cpu"):
-        monkeypatch.setattr(pixels, "VALUES_A_THREAD", 1 if threads > 1 else 10**9)
+        monkeypatch.setattr(host_threads, "VALUES_A_THREAD", 1 if threads > 1 else 10**9)
         loader = fg.Loader(noise_store(), batch_size=25, mixup=0.4, seed=seed, device=where)
-        return [*loader, *loader]
+        return [batch for _ in range(4) for batch in loader]  # Past the trials of one thread.
 
     first = epochs(3, 1)
     assert_same(first, epochs(3, 2, device))
@@ -133,7 +133,7 @@ os.environ["NUMBA_NUM_THREADS"] = "4"
 import numpy as np, torch, fastgcil as fg
 torch.set_num_threads(2)
 state = torch.get_rng_state()
-list(fg.Loader(fg.Store.from_arrays(np.ones((256, 32, 32, 3), np.uint8), [0] * 256)))
+list(fg.Loader(fg.Store.from_arrays(np.ones((1024, 32, 32, 3), np.uint8), [0] * 1024)))
 print(torch.get_num_threads(), torch.equal(state, torch.get_rng_state()))
 """
     assert python("-c", program).split() == ["2", "True"]
