@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from matplotlib.ticker import EngFormatter, NullFormatter
 
 from fastgcil.engine.report import formats, style
 from fastgcil.engine.report.tables import Table
@@ -67,6 +68,7 @@ def draw(tables, machine, path):
                 rates = [cells.get(name, {}).get("rate", np.nan) for cells in rows.values()]
                 panel.plot(rates, list(rows), marker, color=colour, label=name)
             panel.set(title=title, xscale="log", xlabel="Images/s")
+            panel.xaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
             panel.grid(alpha=0.25)
         panels[0].invert_yaxis()
         figure.legend(handles=panels[0].lines, loc="outside lower center", ncols=5)
