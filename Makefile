@@ -17,7 +17,7 @@ lint: .venv/installed
 
 # FFCV builds against OpenCV and TurboJPEG: see docs/data.md.
 peers: .venv/installed
-	$(BIN)/python -m pip install -e ".[ffcv,dali]"
+	$(BIN)/python -m pip install -q -e ".[ffcv,dali]"
 
 bench: .venv/installed
 	mkdir -p "$(REPORTS)"
@@ -28,7 +28,10 @@ bench: .venv/installed
 gpu-check:
 	PYTHONPATH=src $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m bench.gpu_check "$(REPORTS)/gpu-check.json" $(ARGS)
 
+# In two steps, so that numba-cuda takes torch's CUDA toolkit. In one, pip picks the newest toolkit
+# and then looks for an older torch that accepts it.
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -e ".[cu13,dev]"
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	$(BIN)/python -m pip install -q -e ".[cu13]"
 	touch $@
