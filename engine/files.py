@@ -44,6 +44,10 @@ def read_json(path: Path, *keys: str) -> dict[str, Any]:
         document = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"{path} can't be read as JSON: {error}") from error
+    return _with_keys(document, keys, path)
+
+
+def _with_keys(document: Any, keys: tuple[str, ...], path: Path) -> dict[str, Any]:
     missing = [key for key in keys if not isinstance(document, dict) or key not in document]
     if missing:
         raise InputError(f"{path} lacks {', '.join(map(repr, missing))}.")
@@ -52,13 +56,14 @@ def read_json(path: Path, *keys: str) -> dict[str, Any]:
 
 def read_versioned(path: Path, version: int, *keys: str) -> dict[str, Any]:
     """Read a JSON document of fastgcil's own, whose `format` must be `version`."""
-    found = read_json(path, "format")["format"]
+    document = read_json(path, "format")
+    found = document["format"]
     if found != version:
         raise InputError(
             f"{path} has format {found!r}, and this release reads format {version}. "
             "Upgrade fastgcil."
         )
-    return read_json(path, *keys)
+    return _with_keys(document, keys, path)
 
 
 def is_stray(name: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load, save
+from safetensors.torch import save
 from torch import Tensor
 from xxhash import xxh3_128
 
@@ -123,7 +123,9 @@ def _digest(tensors: dict[str, Tensor]) -> str:
 def _read_checkpoint(path: Path) -> tuple[RunRecord, dict[str, Tensor]]:
     try:
         with safe_open(path, "pt") as file:
-            metadata, tensors = file.metadata() or {}, load(path.read_bytes())
+            metadata = file.metadata() or {}
+            # Copies, because the file is replaced while the run still holds its exemplars.
+            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
         if _digest(tensors) != metadata["xxh3_128"]:
             raise ValueError("its checksum doesn't match")
         return RunRecord.from_document(json.loads(metadata["record"]), path), tensors
