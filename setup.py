@@ -7,6 +7,7 @@ ENGINE = [
     "data",
     "data.readers",
     "data.sources",
+    "fused",
     "methods",
     "models",
     "report",
@@ -19,8 +20,9 @@ setup(
     packages=[
         "fastgcil",
         "fastgcil.kernels",
+        "fastgcil.kernels.resnet",
         "fastgcil.engine",
         *(f"fastgcil.engine.{name}" for name in ENGINE),
     ],
-    package_data={"fastgcil": ["py.typed"]},
+    package_data={"fastgcil": ["py.typed"], "fastgcil.kernels.resnet": ["tiles.json"]},
 )
