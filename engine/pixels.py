@@ -64,7 +64,7 @@ class Pixels:
         cursor: Tensor | None = None,
         stride: int = 0,
     ) -> None:
-        """Fill `buffers` from the plan's line `first + cursor * stride`."""
+        """Fill `buffers` from the plan's line `first + cursor * stride`. At cursor -1, don't."""
         if self.device.type == "cuda":
             from fastgcil.kernels import batch_triton
 
@@ -73,6 +73,8 @@ class Pixels:
                 batch_triton.assemble(
                     *self.tensors, plan, cursor, images.permute(0, 2, 3, 1), targets, first, stride
                 )
+            return
+        if cursor is not None and int(cursor) < 0:
             return
         first += 0 if cursor is None else int(cursor) * stride
         exact = images.float()  # The kernel writes float32 alone.

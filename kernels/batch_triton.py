@@ -38,7 +38,7 @@ def _view(
     return tl.load(image + ((y * WIDTH + x) * 3 + channel), mask=inside, other=0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["first", "stride"])
+@triton.jit(do_not_specialize=["first", "stride"], do_not_specialize_on_alignment=["cursor"])
 def assemble_kernel(
     pixels: tl.tensor,
     starts: tl.tensor,
@@ -56,12 +56,15 @@ def assemble_kernel(
     CLASSES: tl.constexpr,  # 0 asks for class ids, and no mixing.
     BLOCK: tl.constexpr,
 ) -> None:
+    step = tl.load(cursor)
+    if step < 0:
+        return
     image = tl.program_id(0).to(tl.int64)
     index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     wanted = index < HEIGHT * WIDTH * 3
     y, x, channel = index // (WIDTH * 3), index // 3 % WIDTH, index % 3
 
-    entry = plan + (first + tl.load(cursor) * stride + image) * COLUMNS
+    entry = plan + (first + step * stride + image) * COLUMNS
     label = tl.load(labels + tl.load(entry + ROW))
     value = _view(pixels, starts, entry, y, x, channel, wanted, HEIGHT, WIDTH)
     if CLASSES == 0:

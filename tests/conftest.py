@@ -44,6 +44,22 @@ def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
 
 
+@pytest.fixture
+def fused_kernels(monkeypatch):
+    """Fits the interpreter: a multiply-add rounds once, as on a GPU, and programs are few."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    from fastgcil.kernels.resnet import update
+
+    def multiply_add(builder, x, y, z):
+        exact = x.data.astype("f8") * y.data + z.data
+        return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+    if not HAS_GPU:
+        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fma", multiply_add)
+        monkeypatch.setattr(update, "PIECE", 1 << 14)
+        monkeypatch.setattr(update, "BLOCK", 1 << 16)
+
+
 @pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu) if HAS_GPU else "cpu"])
 def kernel_device(request):
     """Where the tensors of a GPU kernel live: on the GPU, or on the CPU for its emulator."""

@@ -1,5 +1,6 @@
 """Small data, and ways to run the product, that several test files use."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -47,6 +48,18 @@ def tiny_sweep(out, methods=("remix",), seeds=(0,), phases=3, **options):
     defaults = {"scenarios": [scenario], "training": TINY, "device": "cpu", "quiet": True}
     defaults["data"] = noise_store(300), noise_store(60, seed=1)
     return fg.sweep(methods, seeds=seeds, out=out, **defaults | options)
+
+
+def kill_at_write(monkeypatch, number):
+    """Stop just before this file, counting from 0, would take its place."""
+    writes, original = itertools.count(), Path.replace
+
+    def put_in_place(scratch, target):
+        if next(writes) == number:
+            raise KeyboardInterrupt
+        return original(scratch, target)
+
+    monkeypatch.setattr(Path, "replace", put_in_place)
 
 
 def figures(results):

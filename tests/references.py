@@ -29,7 +29,9 @@ class PlainNetwork(nn.Module):
             self.head.sigma = nn.Parameter(torch.ones(1))
 
     def forward(self, images):
-        features = self.body(images)
+        return self.classify(self.body(images))
+
+    def classify(self, features):
         if not self.cosine:
             return self.head(features)
         return self.head.sigma * F.cosine_similarity(features[:, None], self.head.weight, dim=2)

@@ -4,6 +4,9 @@ Like a graph, a tape holds the operations of one call with their very tensors an
 refuses any that would make the host wait for the device. Replaying it runs no line of the step.
 """
 
+from contextlib import ExitStack
+from unittest import mock
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -12,6 +15,9 @@ from fastgcil.engine.methods import gem
 from fastgcil.engine.pixels import Pixels
 from fastgcil.engine.train.capture import capture
 from fastgcil.engine.train.lanes import Lane
+from fastgcil.kernels.resnet.launch import Launch
+
+KERNELS = (Pixels, "assemble"), (gem, "solve_nonnegative"), (Launch, "__call__")
 
 # A value read by the host, a shape that depends on values, or a tensor made from the host's data.
 NOT_CAPTURABLE = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "index", "lift_fresh"}
@@ -50,13 +56,14 @@ class Tape(TorchDispatchMode):
 
 
 def record(step):
-    tape, kernels = Tape(), (Pixels.assemble, gem.solve_nonnegative)
-    Pixels.assemble, gem.solve_nonnegative = map(tape.as_one_launch, kernels)
-    try:
+    tape = Tape()
+    with ExitStack() as stack:
+        for home, name in KERNELS:
+            stack.enter_context(
+                mock.patch.object(home, name, tape.as_one_launch(getattr(home, name)))
+            )
         with tape:
             step()
-    finally:
-        Pixels.assemble, gem.solve_nonnegative = kernels
     return tape.replay
 
 
@@ -68,9 +75,9 @@ class TapeLane(Lane):
     def __init__(self):
         self.behind, self.captures = 0, 0
 
-    def prepare(self, step, steps):
+    def prepare(self, step):
         self.captures += 1
-        return capture(step, steps, record)
+        return capture(step, record)
 
     def mark(self):
         self.behind += 4

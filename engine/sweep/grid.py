@@ -1,7 +1,7 @@
 """`sweep`: methods × scenarios × seeds into one run folder."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -27,6 +27,7 @@ from fastgcil.engine.report.build import report
 from fastgcil.engine.report.results import Results
 from fastgcil.engine.scenario import GCIL, Scenario, as_scenario
 from fastgcil.engine.sweep.describe import describe, describe_data
+from fastgcil.engine.sweep.engines import Engines, obstacle
 from fastgcil.engine.sweep.folder import RunFolder
 from fastgcil.engine.sweep.progress import Narrator, duration
 from fastgcil.engine.train.lanes import open_lanes, share
@@ -67,8 +68,13 @@ def sweep(
     seeds = _seeds(seeds)
     require_choice("engine", engine, ENGINES)
     require_reader(reader)
-    resolve_precision(precision, as_device(device))
+    if (engine, precision) == ("fused", "mixed"):
+        precision = "fp16" if as_device(device).type == "cpu" else precision
+    resolved = resolve_precision(precision, as_device(device))
     train, test = load(data)
+    for method in chosen_methods.values() if engine == "fused" else ():
+        if against := obstacle(method, training, train, as_device(device), resolved):
+            raise InputError(f"The fused engine can't be used: {against}. Use --engine torch.")
 
     # What can't be sampled or is too large is refused here, before the folder is touched.
     streams = {}
@@ -103,7 +109,7 @@ def sweep(
                 raise InputError(f"{root} holds a sweep on a GPU, and there is none here.")
             where = as_device(chosen["device"] if device == "auto" else device)
             runtime = Runtime(where, chosen["precision"], chosen["threads"], reader)
-            _train(runs, train, test, runtime, compile, narrator)
+            _train(runs, train, test, runtime, engine, compile, narrator)
         results = report(root)
     narrator.say(f"Finished in {duration(time.perf_counter() - started)}. Results are in {root}")
     return results
@@ -114,18 +120,13 @@ def _train(
     train: Store,
     test: Store,
     runtime: Runtime,
+    engine: str,
     compile: bool | None,
     narrator: Narrator,
 ) -> None:
     total, on_cpu = sum(run.images_left for run in runs), runtime.device.type == "cpu"
     if compile is None:
         compile = not on_cpu and total >= COMPILE_FROM_IMAGES
-    environment = runtime.describe()
-    for run in runs:
-        if not run.record.phases:
-            run.record.compiled = compile
-        if environment not in run.record.environments:
-            run.record.environments.append(environment)
     resumed = sum(len(run.record.phases) for run in runs)
     narrator.say(
         f"Training {len(runs)} run{'s' * (len(runs) > 1)} on {train.title}: "
@@ -137,10 +138,38 @@ def _train(
         require_herding(runtime.device)
         test_pixels = place(test, runtime.device, runtime.reader, len(test))
         test_pixels.stage(np.arange(len(test)))
-        setting, lanes = Setting(train, test, test_pixels, runtime), open_lanes(runtime.device)
-        if len(lanes) > 1:  # The longest start first, so that the lanes end together.
-            runs = sorted(runs, key=lambda run: -run.images_left)
-        narrator.follow(share(lanes, [partial(run.work, setting) for run in runs]), total, on_cpu)
+        setting, engines = (
+            Setting(train, test, test_pixels, runtime),
+            Engines(engine, train, runtime),
+        )
+        groups: dict[str, list[Run]] = {}
+        for run in runs:
+            record = run.record
+            earlier = record.environments[-1]["engine"] if record.phases else None
+            name, why = engines.choose(run.schedule, earlier)
+            if not record.phases:
+                record.compiled = compile and name == "torch"
+            environment = runtime.describe() | {"engine": name, "engine_reason": why}
+            if environment not in record.environments[-1:]:
+                record.environments.append(environment)
+            groups.setdefault(name, []).append(run)
+
+        def work() -> Iterator[int]:
+            for name, group in groups.items():
+                if name == "fused":
+                    from fastgcil.engine.fused.bank import Shape
+                    from fastgcil.engine.fused.seats import open_seats
+
+                    training = group[0].schedule.training
+                    shape = Shape(training.depth, *train.shape, train.classes)
+                    lanes = open_seats(runtime.device, shape, training.batch_size, len(group))
+                else:
+                    lanes = open_lanes(runtime.device)
+                if len(lanes) > 1:  # The longest start first, so that the lanes end together.
+                    group.sort(key=lambda run: -run.images_left)
+                yield from share(lanes, [partial(run.work, setting) for run in group])
+
+        narrator.follow(work(), total, on_cpu)
 
 
 def _choose(

@@ -1,11 +1,10 @@
 """Captures a step as a CUDA graph, and checks the graph against the step before it is used."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
-
-from fastgcil.engine.train.step import Step
 
 WARM_UP_STEPS = 2
 # Of a change's length. cuDNN may add in any order, so two equal steps differ a little; a step on
@@ -17,7 +16,18 @@ class CaptureError(RuntimeError):
     """The captured step doesn't do what the eager one does."""
 
 
-def record_graph(step: Step) -> Callable[[], None]:
+class Capturable(Protocol):
+    def __call__(self) -> None:
+        """Take a step."""
+
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor that one step changes and the next one reads."""
+
+    def seek_last(self) -> None:
+        """Move to the last step of the phase."""
+
+
+def record_graph(step: Capturable) -> Callable[[], None]:
     """Capture on the current stream, into a pool of the graph's own.
 
     Graphs that were captured on one stream share a cuBLAS workspace, and can't run together.
@@ -29,9 +39,9 @@ def record_graph(step: Step) -> Callable[[], None]:
 
 
 def capture(
-    step: Step, steps: int, record: Callable[[Step], Callable[[], None]] = record_graph
+    step: Capturable, record: Callable[[Capturable], Callable[[], None]] = record_graph
 ) -> Callable[[], None]:
-    """A checked replay of `step`, whose phase has this many steps. Its state is left as it was."""
+    """A checked replay of `step`. Its state is left as it was."""
     state = step.state()
     start = {name: tensor.clone() for name, tensor in state.items()}
 
@@ -39,8 +49,9 @@ def capture(
         for name, tensor in state.items():
             tensor.copy_(start[name])
 
-    def changes(run: Callable[[], None], cursor: int) -> dict[str, Tensor]:
-        step.cursor.fill_(cursor)
+    def changes(run: Callable[[], None], last: bool) -> dict[str, Tensor]:
+        if last:
+            step.seek_last()
         run()
         changed = {name: tensor.double() - start[name].double() for name, tensor in state.items()}
         restore()
@@ -52,8 +63,8 @@ def capture(
     replay = record(step)
     restore()
     # The last step has another batch and learning rate than the one that was captured.
-    for cursor in (0, steps - 1):
-        _compare(changes(step, cursor), changes(replay, cursor))
+    for last in (False, True):
+        _compare(changes(step, last), changes(replay, last))
     return replay
 
 

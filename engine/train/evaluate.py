@@ -18,18 +18,15 @@ PIXELS_A_BATCH = {"cuda": 1000 * 32 * 32, "cpu": 125 * 32 * 32}
 @torch.no_grad()
 def features(step: Step, pixels: Pixels, rows: Rows) -> Tensor:
     """Penultimate features of these rows, without augmentation, on the device."""
-    size = max(1, PIXELS_A_BATCH[pixels.device.type] // (pixels.shape[0] * pixels.shape[1]))
-    # Every batch is full, so that the convolutions are tuned for one shape only.
+    most = max(1, PIXELS_A_BATCH[pixels.device.type] // (pixels.shape[0] * pixels.shape[1]))
+    images, compute = step.evaluator(most, len(rows))
+    size = len(images)
     padded = np.resize(rows, plans.step_count(len(rows), 1, size) * size)
-    plan = upload(plans.serve(padded), pixels.device)
-    images, labels = pixels.buffers(size, step.image_dtype, soft=False)
-    backbone = step.network.backbone.eval()
-    result = step.sgd.weights.new_empty(len(padded), backbone.width)
+    plan, labels = upload(plans.serve(padded), pixels.device), pixels.labels.new_empty(size)
+    result = step.sgd.weights.new_empty(len(padded), step.network.backbone.width)
     for first in range(0, len(padded), size):
         pixels.assemble(plan, images, labels, first)
-        with step.runtime.autocast():
-            result[first : first + size] = backbone(images)
-    backbone.train()
+        result[first : first + size] = compute()
     return result[: len(rows)]
 
 

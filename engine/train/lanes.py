@@ -4,11 +4,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
-from fastgcil.engine.train.capture import capture
+from fastgcil.engine.train.capture import Capturable, capture
 from fastgcil.engine.train.step import Step
+from fastgcil.engine.train.torch_step import TorchStep
 
 CUDA_LANES = 8  # By default the driver has eight hardware queues.
 NAP_SECONDS = 0.0005
@@ -18,13 +20,46 @@ class Lane:
     """The CPU's one lane, where work is done as it is issued and uses every thread."""
 
     steps_a_turn = 1
+    _advance: Callable[[], None] | None = None
+    _references: object = None  # Each phase's are other work, and so another graph.
 
     def active(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def prepare(self, step: Step, steps: int) -> Callable[[], None]:
+    def take(self, *parts: Any, compiled: bool = False) -> Step:
+        """The step of the lane's next run, from the parts that a `TorchStep` takes."""
+        return TorchStep(*parts, compiled=compiled)  # type: ignore[misc]
+
+    def prepare(self, step: Capturable) -> Callable[[], None]:
         """The fastest way to call `step` here."""
         return step
+
+    def begin(self, step: Step) -> None:
+        """Get ready for the phase that `step` has begun."""
+        assert isinstance(step, TorchStep)
+        if self._advance is None or step.references is not self._references:
+            self._advance = None  # Its memory is freed before the next graph takes as much.
+            self._advance, self._references = self.prepare(step), step.references
+
+    def train(self, step: Step) -> Iterator[int]:
+        """Queue the phase's steps in turns, and yield the images of each."""
+        assert self._advance
+        for done in range(0, step.load.steps, self.steps_a_turn):
+            count = min(self.steps_a_turn, step.load.steps - done)
+            for _ in range(count):
+                self._advance()
+            self.mark()
+            yield count * step.load.images_a_step
+
+    def release(self) -> None:
+        """The run has ended."""
+        self._advance = self._references = None
+
+    def follow(self, other: "Lane") -> None:
+        """What is queued here from now on waits for what `other` has queued so far."""
+
+    def settle(self) -> None:
+        """Wait until the whole device is idle."""
 
     def mark(self) -> None:
         """End a turn."""
@@ -47,8 +82,15 @@ class CudaLane(Lane):
     def active(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream)
 
-    def prepare(self, step: Step, steps: int) -> Callable[[], None]:
-        return capture(step, steps)
+    def prepare(self, step: Capturable) -> Callable[[], None]:
+        return capture(step)
+
+    def follow(self, other: Lane) -> None:
+        assert isinstance(other, CudaLane)
+        self._stream.wait_stream(other._stream)
+
+    def settle(self) -> None:
+        torch.cuda.synchronize(self._stream.device)
 
     def mark(self) -> None:
         self._turns.append(self._stream.record_event())
@@ -57,6 +99,10 @@ class CudaLane(Lane):
         while self._turns and self._turns[0].query():
             self._turns.popleft()
         return len(self._turns)
+
+
+def new_lane(device: torch.device) -> Lane:
+    return Lane() if device.type == "cpu" else CudaLane(device)
 
 
 def open_lanes(device: torch.device) -> list[Lane]:
@@ -88,6 +134,7 @@ def share(lanes: Sequence[Lane], jobs: Iterable[Job]) -> Iterator[int]:
                 images = next(running[lane], None)
             if images is None:
                 del running[lane]
+                lane.release()
             elif images:
                 idle = False
                 yield images

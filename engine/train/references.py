@@ -4,7 +4,6 @@ A pass over G groups runs G copies of the network side by side (see `models/resn
 group has its own BatchNorm statistics and its own gradient, exactly as if it had run alone.
 """
 
-from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -16,14 +15,14 @@ from fastgcil.engine.devices import upload
 from fastgcil.engine.train.schedule import PhasePlan
 
 if TYPE_CHECKING:
-    from fastgcil.engine.train.step import Step
+    from fastgcil.engine.train.torch_step import TorchStep
 
 # A GPU needs wide passes to fill it. On a CPU they fall out of the cache and run slower.
 GROUPS_A_PASS = {"cuda": 5, "cpu": 1}
 
 
 class ReferenceGradients:
-    def __init__(self, step: "Step", plan: PhasePlan) -> None:
+    def __init__(self, step: "TorchStep", plan: PhasePlan) -> None:
         sizes, most = plan.load.references, GROUPS_A_PASS[step.runtime.device.type]
         self._plan = upload(plan.references, step.runtime.device)
         self._lines = sum(sizes)
@@ -34,7 +33,7 @@ class ReferenceGradients:
             for block in self._gradients[done : (done := done + len(list(equal)))].split(most):
                 self._passes.append((len(block), size, step.sgd.views(block)))
 
-    def compute(self, step: "Step") -> Tensor:
+    def compute(self, step: "TorchStep") -> Tensor:
         """The gradients [groups, parameters] at the step's cursor, oldest group first."""
         first = 0
         for groups, size, destinations in self._passes:
@@ -49,7 +48,7 @@ class ReferenceGradients:
         return self._gradients
 
 
-def _side_by_side(step: "Step", images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+def _side_by_side(step: "TorchStep", images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
     """For images [groups, n, 3, H, W]: each parameter's gradients, joined on its first axis."""
     groups, backbone, head = len(images), step.network.backbone, step.network.head
 
@@ -69,10 +68,11 @@ def _side_by_side(step: "Step", images: Tensor, targets: Tensor) -> tuple[Tensor
     }
     wide = images.permute(1, 3, 4, 0, 2).flatten(3).permute(0, 3, 1, 2)
     with step.runtime.autocast():
-        features = functional_call(backbone, (body, statistics), wide).chunk(groups, 1)
+        features = functional_call(backbone, (body, statistics), wide)
+    features = features.to(step.sgd.weights.dtype).chunk(groups, 1)
     losses = [
         step.loss(
-            partial(functional_call, head, {name: p.chunk(groups)[i] for name, p in top.items()}),
+            functional_call(head, {n: p.chunk(groups)[i] for n, p in top.items()}, features[i]),
             features[i],
             targets[i],
         )

@@ -51,26 +51,17 @@ class Run:
         """Do the phases that the record lacks. This is a job for `lanes.share`."""
         clock = time.perf_counter()
         schedule, record, train = self.schedule, self.record, setting.train
-        step, kept = self._set_up(setting)
-        advance: Callable[[], None] | None = None
+        step, kept = self._set_up(setting, lane)
         for number in range(len(record.phases) + 1, len(self.loads) + 1):
             new = schedule.stream[number - 1].indices
             plan = schedule.plan(number, kept, train.shape, train.classes)
             step.pixels.stage(np.concatenate([new, kept]))
             step.begin_phase(plan)
-            if advance is None:
-                advance = lane.prepare(step, plan.load.steps)
+            lane.begin(step)
             setup, clock = time.perf_counter() - clock, time.perf_counter()
 
-            for done in range(0, plan.load.steps, lane.steps_a_turn):
-                count = min(lane.steps_a_turn, plan.load.steps - done)
-                for _ in range(count):
-                    advance()
-                lane.mark()
-                yield count * plan.load.images_a_step
+            yield from lane.train(step)
             yield from _drain(lane)
-            if any(load.references for load in self.loads):
-                advance = None  # The next phase has other groups, and so another graph.
             trained = time.perf_counter()
 
             tested = np.flatnonzero(plan.seen[setting.test.labels])
@@ -105,17 +96,17 @@ class Run:
             self.save(record, weights | samples | {EXEMPLARS: torch.from_numpy(kept)})
             clock = time.perf_counter()
 
-    def _set_up(self, setting: Setting) -> tuple[Step, Rows]:
+    def _set_up(self, setting: Setting, lane: Lane) -> tuple[Step, Rows]:
         schedule, runtime, train = self.schedule, setting.runtime, setting.train
         method, training = schedule.method, schedule.training
-        network, kept = Network(training.depth, method.head, train.classes, schedule.seed), NO_ROWS
+        network, kept = schedule.network(train.classes), NO_ROWS
         if self.record.phases:
             saved = self.restore()
             network.load_state_dict({name: saved[name] for name in network.state_dict()})
             kept = saved[EXEMPLARS].numpy()
         pixels = place(train, runtime.device, runtime.reader, max(load.rows for load in self.loads))
-        step = Step(network, method, pixels, training, runtime, self.loads, self.record.compiled)
-        return step, kept
+        parts = network, method, pixels, training, runtime, self.loads
+        return lane.take(*parts, compiled=self.record.compiled), kept
 
 
 def _drain(lane: Lane) -> Iterator[int]:

@@ -48,7 +48,6 @@ class Runtime:
         packages = ("torch", "numpy", "numba")
         return {
             "device": device_name(self.device),
-            "engine": "torch",
             "precision": self.precision,
             "threads": self.threads,
             "versions": {"fastgcil": fastgcil.__version__, "python": platform.python_version()}

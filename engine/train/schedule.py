@@ -12,6 +12,7 @@ from fastgcil.engine import plan as plans
 from fastgcil.engine.errors import InputError
 from fastgcil.engine.memory import Arrival
 from fastgcil.engine.methods.base import Method
+from fastgcil.engine.models.network import Network
 from fastgcil.engine.rows import NO_ROWS, Rows
 from fastgcil.engine.seeds import generator
 from fastgcil.engine.stream import Stream
@@ -55,6 +56,10 @@ class Schedule:
     stream: Stream
     seed: int
     training: Training
+
+    def network(self, classes: int) -> Network:
+        """As the run begins."""
+        return Network(self.training.depth, self.method.head, classes, self.seed)
 
     def plan(self, number: int, kept: Rows, shape: tuple[int, int], classes: int) -> PhasePlan:
         rows, groups, load = self._work(number, kept)

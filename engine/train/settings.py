@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fastgcil.engine.errors import InputError, require_amount, require_whole
 
 PRECISIONS = ("mixed", "fp32", "bf16", "fp16")
-ENGINES = ("auto", "torch")
+ENGINES = ("auto", "torch", "fused")
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,37 @@
 """SGD as one fused kernel over flat buffers, with its loss scale on the device."""
 
-import torch
+from itertools import accumulate
+
 from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
 from fastgcil.engine.train.settings import Training
+from fastgcil.engine.train.state import State
 
 ALIGNMENT = 4  # Values: cuDNN and compiled kernels want each tensor on a 16-byte boundary.
 FIRST_SCALE = 2.0**12
 GROW_AFTER = 2000  # Steps with no overflow, as in torch's GradScaler.
 
 
-class FlatSGD:
-    """Moves a network's parameters into one buffer, and steps it along `gradient`."""
+def offsets(network: nn.Module) -> list[int]:
+    """Where each parameter starts in the flat buffer, and where that ends."""
+    sizes = (-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in network.parameters())
+    return [0, *accumulate(sizes)]
 
-    def __init__(self, network: nn.Module, training: Training, scaled: bool) -> None:
+
+class FlatSGD:
+    """Moves a network's parameters into the state's buffer, and steps it along `gradient`."""
+
+    def __init__(self, network: nn.Module, training: Training, state: State, scaled: bool) -> None:
         self.training, self.scaled = training, scaled
-        self.parameters = list(network.parameters())
-        self._offsets = [0]
-        for parameter in self.parameters:
-            self._offsets.append(self._offsets[-1] + -(-parameter.numel() // ALIGNMENT) * ALIGNMENT)
-        self.weights = self.parameters[0].new_zeros(self._offsets[-1])
+        self.parameters, self._offsets = list(network.parameters()), offsets(network)
+        self.weights, self.gradient, self.momentum = (
+            flat.zero_()[: self._offsets[-1]]
+            for flat in (state.weights, state.gradient, state.momentum)
+        )
         for parameter, view in zip(self.parameters, self.views(self.weights), strict=True):
             parameter.data = view.copy_(parameter.detach())
-        self.gradient = torch.zeros_like(self.weights)
-        self.momentum = torch.zeros_like(self.weights)
-        self.scale = self.weights.new_ones((), dtype=torch.float32)
-        self.skipped = torch.zeros_like(self.scale)
-        self._clean_steps = torch.zeros_like(self.scale)
+        self.scale, self.skipped, self._clean_steps = state.scale, state.skipped, state.clean_steps
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """Each parameter's part of a buffer [..., len(weights)], in the parameter's own layout."""
@@ -39,15 +43,6 @@ class FlatSGD:
             )
             for parameter, offset in zip(self.parameters, self._offsets, strict=False)
         ]
-
-    def state(self) -> dict[str, Tensor]:
-        return {
-            "weights": self.weights,
-            "momentum": self.momentum,
-            "loss scale": self.scale,
-            "skipped steps": self.skipped,
-            "clean steps": self._clean_steps,
-        }
 
     def restart(self) -> None:
         """Begin a phase. Nothing but the weights carries over, so a checkpoint needs no more."""

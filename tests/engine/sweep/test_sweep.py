@@ -2,7 +2,6 @@ import json
 import shutil
 from dataclasses import dataclass, replace
 from itertools import count
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +14,8 @@ from fastgcil.engine.plan import Mixup
 from fastgcil.engine.report import build
 from fastgcil.engine.sweep import progress
 from fastgcil.engine.sweep.folder import RunFolder
-from fastgcil.engine.train.step import Step
-from tests.helpers import TINY, figures, noise_store, tiny_sweep
+from fastgcil.engine.train.torch_step import TorchStep
+from tests.helpers import TINY, figures, kill_at_write, noise_store, tiny_sweep
 
 RUN = "runs/longtail/remix/seed-0"
 
@@ -25,18 +24,6 @@ RUN = "runs/longtail/remix/seed-0"
 def no_pictures(monkeypatch):
     """They have their own tests, and take longer than these sweeps."""
     monkeypatch.setattr(build, "draw_figures", lambda results: None)
-
-
-def kill_at_write(monkeypatch, number):
-    """Stop just before this file, counting from 0, would take its place."""
-    writes, original = count(), Path.replace
-
-    def put_in_place(scratch, target):
-        if next(writes) == number:
-            raise KeyboardInterrupt
-        return original(scratch, target)
-
-    monkeypatch.setattr(Path, "replace", put_in_place)
 
 
 # The manifest, the stream, a checkpoint and a record for each phase, then the tables.
@@ -75,7 +62,7 @@ def test_a_resumed_run_keeps_the_folders_threads(tmp_path, monkeypatch):
         assert torch.get_num_threads() == threads + 1
     finally:
         torch.set_num_threads(threads)
-    assert [environment["threads"] for environment in run.environments] == [threads]
+    assert {environment["threads"] for environment in run.environments} == {threads}
 
 
 def test_a_run_has_the_same_figures_alone_and_in_a_grid(tmp_path):
@@ -98,7 +85,7 @@ def test_a_folder_takes_more_and_redoes_nothing(tmp_path, monkeypatch):
     scenarios = [fg.GCIL(3, 40), fg.GCIL(3, 40, "uniform")]
     assert len(tiny_sweep(tmp_path, ["remix", "er"], [0, 1], scenarios=scenarios).runs) == 8
     assert (tmp_path / RUN / "record.json").read_bytes() == record
-    monkeypatch.setattr(Step, "__call__", None)
+    monkeypatch.setattr(TorchStep, "__call__", None)
     assert len(tiny_sweep(tmp_path, ["er"]).runs) == 8
 
 

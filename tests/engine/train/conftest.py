@@ -9,7 +9,7 @@ from fastgcil.engine.pixels import place
 from fastgcil.engine.rows import NO_ROWS
 from fastgcil.engine.train.runtime import Runtime
 from fastgcil.engine.train.schedule import Schedule
-from fastgcil.engine.train.step import Step
+from fastgcil.engine.train.torch_step import TorchStep
 from tests.helpers import noise_store
 
 
@@ -28,7 +28,7 @@ def make_step():
         runtime = Runtime(torch.device(device), precision, torch.get_num_threads())
         network = Network(training.depth, method.head, store.classes, seed).to(dtype)
         pixels = place(store, runtime.device, "native", 0)
-        step = Step(network, method, pixels, training, runtime, schedule.rehearse(), compiled)
+        step = TorchStep(network, method, pixels, training, runtime, schedule.rehearse(), compiled)
         plan = schedule.plan(5, kept, store.shape, store.classes)
         step.begin_phase(plan)
         return step, plan

@@ -30,8 +30,8 @@ def test_a_captured_phase_equals_an_eager_one(
     make_step, device, lane, monkeypatch, name, precision
 ):
     monkeypatch.setitem(references.GROUPS_A_PASS, "cpu", references.GROUPS_A_PASS["cuda"])
-    (eager, plan), (captured, _) = (make_step(name, device, precision) for _ in range(2))
-    replay = lane.prepare(captured, plan.load.steps)
+    (eager, _), (captured, _) = (make_step(name, device, precision) for _ in range(2))
+    replay = lane.prepare(captured)
     torch.testing.assert_close(captured.state(), eager.state(), atol=0, rtol=0)
     for _ in range(4):
         eager()
@@ -48,9 +48,9 @@ def test_a_loss_with_python_state_is_stopped(make_step, device, lane):
         def loss(self, outputs):
             return super().loss(outputs) * rng.uniform(0.1, 10)
 
-    step, plan = make_step(Moody(), device)
+    step, _ = make_step(Moody(), device)
     with pytest.raises(CaptureError, match="differs from the eager one"):
-        lane.prepare(step, plan.load.steps)
+        lane.prepare(step)
 
 
 def test_a_graph_that_ignores_the_cursor_is_stopped(make_step):
@@ -63,9 +63,9 @@ def test_a_graph_that_ignores_the_cursor_is_stopped(make_step):
 
         return replay
 
-    step, plan = make_step("remix")
+    step, _ = make_step("remix")
     with pytest.raises(CaptureError):
-        capture(step, plan.load.steps, stuck)
+        capture(step, stuck)
 
 
 def test_captured_runs_side_by_side_equal_eager_runs_in_turn(tmp_path, monkeypatch):
@@ -93,7 +93,7 @@ def test_the_host_never_waits_inside_a_phase(make_step):
     lane = CudaLane(torch.device("cuda", 0))
     with lane.active():
         step, plan = make_step("remix", "cuda:0", "fp16")
-        replay = lane.prepare(step, plan.load.steps)
+        replay = lane.prepare(step)
         torch.cuda.set_sync_debug_mode("error")
         try:
             step.begin_phase(plan)

@@ -1,0 +1,1 @@
+"""The fused engine: several runs of a CIFAR ResNet in each launch."""

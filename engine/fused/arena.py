@@ -1,0 +1,26 @@
+"""One allocation for many buffers, so that a kernel finds all of a pass's by one stride."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+class Arena:
+    def __init__(
+        self,
+        passes: int,
+        shapes: dict[str, tuple[int, ...]],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.starts, self.stride, self._shapes = {}, 0, shapes
+        for name, shape in shapes.items():
+            self.starts[name] = self.stride
+            self.stride += -(-math.prod(shape) // 64) * 64
+        self.memory = torch.zeros(passes, self.stride, dtype=dtype, device=device)
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A view [passes, *shape]."""
+        shape = self._shapes[name]
+        return self.memory.narrow(1, self.starts[name], math.prod(shape)).view(-1, *shape)

@@ -1,0 +1,69 @@
+"""The networks of several runs side by side, as the fused kernels read them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from fastgcil.kernels.resnet import geometry
+from fastgcil.kernels.resnet.geometry import WIDTHS, Layer
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the runs of one launch have in common."""
+
+    depth: int
+    height: int
+    width: int
+    classes: int
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return geometry.layers(self.depth, self.height, self.width)
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Of each layer's parameters, and of the head's, in the order of the module's."""
+        return [0, *accumulate(layer.weights + 2 * layer.outputs for layer in self.layers)]
+
+    @property
+    def head_size(self) -> int:
+        """Room for either head, to the end of a block of classes."""
+        return self.classes * WIDTHS[-1] + -(-self.classes // 32) * 32
+
+    @property
+    def size(self) -> int:
+        return self.starts[-1] + self.head_size
+
+
+class Bank:
+    def __init__(self, shape: Shape, weights: Tensor) -> None:
+        """`weights` [runs, size] is where the runs' parameters lie."""
+        self.shape, self.weights, runs = shape, weights, len(weights)
+        self.halves = torch.zeros_like(weights, dtype=torch.float16)
+        self.running = weights.new_zeros(runs, len(shape.layers), 2, WIDTHS[-1])
+        self.batches = weights.new_zeros(runs, len(shape.layers), dtype=torch.int64)
+        self.cosine = weights.new_zeros(runs, dtype=torch.int32)
+        places = [
+            (start + layer.weights, layer.outputs)
+            for start, layer in zip(shape.starts, shape.layers, strict=False)
+        ]
+        self.places = torch.tensor(places, dtype=torch.int32, device=weights.device)
+
+    def adopt(self, slot: int, backbone: nn.Module, cosine: bool) -> None:
+        """Move a module's statistics here. It stays a working module, with views of this memory."""
+        norms = [module for module in backbone.modules() if isinstance(module, nn.BatchNorm2d)]
+        for layer, norm in enumerate(norms):
+            mean, variance = self.running[slot, layer, :, : norm.num_features]
+            views = mean, variance, self.batches[slot, layer]
+            for (name, buffer), view in zip(list(norm.named_buffers()), views, strict=True):
+                norm.register_buffer(name, view.copy_(buffer))
+        self.cosine[slot].fill_(cosine)
+        self.halves[slot].copy_(self.weights[slot])
+
+    def copy(self, slot: int, source: "Bank") -> None:
+        for name in ("weights", "halves", "running", "cosine"):
+            getattr(self, name)[slot].copy_(getattr(source, name)[slot])

@@ -1,0 +1,116 @@
+"""A crew: the runs that one series of launches advances by a step, each in a slot of its own."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from fastgcil.engine.fused.bank import Bank, Shape
+from fastgcil.engine.fused.gradients import GradientPasses
+from fastgcil.engine.fused.references import References
+from fastgcil.engine.fused.step import FusedStep
+from fastgcil.engine.train import sgd
+from fastgcil.engine.train.state import State
+from fastgcil.kernels.resnet import update
+from fastgcil.kernels.resnet.launch import Launch
+from fastgcil.kernels.resnet.tiles import Tiles
+
+# Five of GEM's groups fill a GPU as eight runs do, and take a gigabyte.
+REFERENCE_PASSES = 5
+
+
+@dataclass(frozen=True)
+class Member:
+    """All that a captured step holds of a run."""
+
+    step: FusedStep
+    references: References | None
+
+
+class Crew:
+    """A slot is idle, and changes nothing, until `start` and after its phase's last step."""
+
+    def __init__(
+        self, shape: Shape, tiles: Tiles, slots: int, capacity: int, device: torch.device
+    ) -> None:
+        self.runs = runs = State.zeros(slots, shape.size, shape.classes, torch.float32, device)
+        self.bank, self.tiles = Bank(shape, runs.weights), tiles
+        self.members: dict[int, Member] = {}
+        runs.cursor.fill_(-1)
+        self._custom, self._overflow = (torch.zeros_like(self.bank.cosine) for _ in range(2))
+        self._steps, self._schedules = (torch.zeros_like(runs.cursor) for _ in range(2))
+        self._settings = runs.weights.new_zeros(slots, 2)
+        self.passes = passes = self._gradient_passes(capacity, runs.gradient)
+        self._reference_passes: GradientPasses | None = None
+        to_sgd = (
+            *(runs.weights, self.bank.halves, runs.momentum, runs.gradient, self._schedules),
+            *(self._settings, runs.cursor, self._overflow, shape.size, update.BLOCK),
+        )
+        to_advance = (
+            *(passes.scratch["losses"], runs.loss_sum, runs.scale, runs.skipped, runs.clean_steps),
+            *(self._overflow, runs.cursor, self._steps, passes.counts, passes.scratch.stride),
+            sgd.GROW_AFTER,
+        )
+        grid = cdiv(shape.size, update.BLOCK), slots
+        self.ending = [
+            Launch("sgd", update.sgd_kernel, grid, to_sgd, traffic=22 * shape.size),
+            Launch("advance", update.advance_kernel, (slots,), to_advance, warps=1),
+        ]
+
+    @property
+    def launches(self) -> list[Launch]:
+        """Those that serve every slot."""
+        return [*self.passes.forward, *self.passes.backward, *self.ending]
+
+    def reference_passes(self, capacity: int) -> GradientPasses:
+        """The slots take turns in them."""
+        if self._reference_passes is None or self._reference_passes.capacity < capacity:
+            gradients = self.runs.weights.new_zeros(REFERENCE_PASSES, self.bank.shape.size)
+            self._reference_passes = self._gradient_passes(capacity, gradients)
+        return self._reference_passes
+
+    def start(self, step: FusedStep) -> None:
+        """Set a slot going on the phase that its step has begun."""
+        slot, training = step.slot, step.sgd.training
+        self.members[slot] = Member(step, step.references)
+        for place, value in (
+            (self._custom[slot], step.custom),
+            (self._steps[slot], step.load.steps),
+            (self._schedules[slot], step.rates.data_ptr()),
+            (self._settings[slot, 0], training.momentum),
+            (self._settings[slot, 1], training.weight_decay),
+            (self.passes.scratch["losses"][slot], 0),
+            (self.passes.counts[slot], step.load.batch_size),
+            (step.cursor, 0),
+        ):
+            place.fill_(value)
+
+    def __call__(self) -> None:
+        members = self.members.values()
+        for member in members:
+            if member.references:
+                member.references.compute()
+            member.step.assemble()
+        for launch in self.passes.forward:
+            launch()
+        for step in (member.step for member in members if member.step.custom):
+            step.take_own_loss(self.passes, step.slot, step.targets)
+        for launch in self.passes.backward:
+            launch()
+        for member in members:
+            if member.references:
+                member.references.adjust(self._overflow[member.step.slot])
+        for launch in self.ending:
+            launch()
+
+    def state(self) -> dict[str, Tensor]:
+        bank = {name: getattr(self.bank, name) for name in ("halves", "running", "batches")}
+        return self.runs.carried() | bank | {"counts": self.passes.counts}
+
+    def seek_last(self) -> None:
+        self.runs.cursor.copy_(torch.where(self.runs.cursor < 0, -1, self._steps - 1))
+
+    def _gradient_passes(self, capacity: int, gradients: Tensor) -> GradientPasses:
+        by_run = self.runs.seen, self.runs.scale, self._custom, self._overflow
+        return GradientPasses(self.bank, self.tiles, capacity, gradients, *by_run)

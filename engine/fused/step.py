@@ -1,0 +1,89 @@
+"""One run's part in a fused step: its slot, and the launches that are its alone."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from fastgcil.engine.fused.gradients import GradientPasses
+from fastgcil.engine.fused.passes import Passes
+from fastgcil.engine.fused.references import References
+from fastgcil.engine.methods.base import Method
+from fastgcil.engine.models.heads import CosineHead
+from fastgcil.engine.models.network import Network
+from fastgcil.engine.pixels import Pixels
+from fastgcil.engine.train.runtime import Runtime
+from fastgcil.engine.train.schedule import Load, PhasePlan
+from fastgcil.engine.train.settings import Training
+from fastgcil.engine.train.step import Step
+
+if TYPE_CHECKING:
+    from fastgcil.engine.fused.crew import Crew
+
+
+class FusedStep(Step):
+    """The network's parameters and statistics become views of the crew's memory."""
+
+    def __init__(
+        self,
+        crew: "Crew",
+        slot: int,
+        network: Network,
+        method: Method,
+        pixels: Pixels,
+        training: Training,
+        runtime: Runtime,
+        loads: Sequence[Load],
+    ) -> None:
+        super().__init__(network, method, pixels, training, runtime, loads, crew.runs[slot])
+        crew.bank.adopt(slot, network.backbone, method.head is CosineHead)
+        self.crew, self.slot = crew, slot
+        self.custom = type(method).loss is not Method.loss
+        self.images, self.targets = self.buffers(
+            crew.passes, slot, self.load.batch_size, bool(method.mixup)
+        )
+        self.references: References | None = None
+        self._evaluation: Passes | None = None
+
+    def begin_phase(self, plan: PhasePlan) -> None:
+        super().begin_phase(plan)
+        self.references = References(self, plan) if plan.load.references else None
+
+    def evaluator(self, most: int, count: int) -> tuple[Tensor, Callable[[], Tensor]]:
+        size = min(most, count)
+        if self._evaluation is None or self._evaluation.capacity < size:
+            self._evaluation = Passes(self.crew.bank, self.crew.tiles, 1, size)
+        passes = self._evaluation
+        passes.owners.fill_(self.slot)
+        passes.counts.fill_(size)
+
+        def features() -> Tensor:
+            for launch in passes.to_features:
+                launch()
+            return passes.scratch["features"][0, :size]
+
+        return passes.images[0, :size], features
+
+    def take_own_loss(self, passes: GradientPasses, each: int, targets: Tensor) -> None:
+        """Put the method's loss, by autograd, where the cross-entropy kernel puts its own."""
+
+        def part(name: str) -> Tensor:
+            return passes.scratch[name][each, : len(targets)]
+
+        inputs = [part(name).detach().requires_grad_() for name in ("logits", "features")]
+        loss = self.loss(inputs[0], inputs[1], targets)
+        slopes = torch.autograd.grad(loss, inputs, self.sgd.scale, materialize_grads=True)
+        part("slopes").copy_(slopes[0])
+        part("feature slopes").copy_(slopes[1])
+        part("losses")[0].copy_(loss.detach())
+
+    def buffers(
+        self, passes: GradientPasses, each: int, size: int, mixed: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The kernel takes probabilities always; a method's own loss only under mixup."""
+        if self.custom and not mixed:
+            targets = torch.zeros(size, dtype=torch.int64, device=self.runtime.device)
+        else:
+            targets = passes.scratch["targets"][each, :size]
+        return passes.images[each, :size], targets

@@ -1,0 +1,47 @@
+"""What a run's step keeps on the device, beside its plan and its BatchNorm statistics."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class State:
+    """Of several runs, with a row for each. Indexing gives views for one."""
+
+    weights: Tensor
+    gradient: Tensor
+    momentum: Tensor
+    scale: Tensor  # Of the loss.
+    skipped: Tensor
+    clean_steps: Tensor  # Since the scale last changed.
+    cursor: Tensor
+    loss_sum: Tensor
+    seen: Tensor  # For each class.
+
+    @classmethod
+    def zeros(
+        cls, runs: int, size: int, classes: int, dtype: torch.dtype, device: torch.device
+    ) -> "State":
+        def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.zeros(runs, *shape, dtype=dtype, device=device)
+
+        return cls(
+            weights=zeros(dtype, size),
+            gradient=zeros(dtype, size),
+            momentum=zeros(dtype, size),
+            scale=zeros(torch.float32),
+            skipped=zeros(torch.float32),
+            clean_steps=zeros(torch.float32),
+            cursor=zeros(torch.int64, 1),
+            loss_sum=zeros(torch.float64),
+            seen=zeros(torch.bool, classes),
+        )
+
+    def __getitem__(self, slot: int) -> "State":
+        return State(*(tensor[slot] for tensor in vars(self).values()))
+
+    def carried(self) -> dict[str, Tensor]:
+        """Those that one step changes and the next one reads."""
+        return {n: tensor for n, tensor in vars(self).items() if n not in ("gradient", "seen")}

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+import torch
+
+import fastgcil as fg
+from fastgcil.engine.methods import as_method
+from fastgcil.engine.pixels import place
+from fastgcil.engine.rows import NO_ROWS
+from fastgcil.engine.train.runtime import Runtime
+from fastgcil.engine.train.schedule import Schedule
+from tests.fused import unsettle
+from tests.helpers import noise_store
+
+
+@pytest.fixture(autouse=True)
+def interpreted(fused_kernels):
+    pass
+
+
+class Rig:
+    """Runs at the start of a phase, on either engine. Classes 5 and 6 are never seen."""
+
+    def __init__(self, device, slots=2, depth=8, side=8, batch_size=8, spare=0):
+        from fastgcil.engine.fused.bank import Shape
+        from fastgcil.engine.fused.seats import open_seats
+
+        self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
+        self.store = noise_store(140, 7, side, side)
+        self.training = fg.Training(2, batch_size, depth=depth)
+        self.seats = open_seats(self.device, Shape(depth, side, side, 7), batch_size + spare, slots)
+        self.crew = self.seats[0]._driver.crew
+
+    def step(self, lane, method, seed=0, phase=3, training=None, precision="fp16"):
+        method, store, training = as_method(method), self.store, training or self.training
+        rows = np.flatnonzero(store.labels < 5)
+        stream = fg.Stream(np.split(rows, [3, 9, 14, 18, 22, 26, 30, 34])[:8], store.labels)
+        schedule, kept = Schedule(method, stream, seed, training), NO_ROWS
+        for number in range(1, phase):
+            kept = schedule.remember(number, kept, lambda rows: torch.ones(len(rows), 1))
+        runtime = Runtime(self.device, precision, torch.get_num_threads())
+        network, pixels = (
+            unsettle(schedule.network(7), seed),
+            place(store, self.device, "native", 0),
+        )
+        step = lane.take(network, method, pixels, training, runtime, schedule.rehearse())
+        step.begin_phase(schedule.plan(phase, kept, store.shape, 7))
+        step.sgd.scale.fill_(256)
+        return step
+
+    def start(self, slot, *arguments, **options):
+        step = self.step(self.seats[slot], *arguments, **options)
+        self.crew.start(step)
+        return step
+
+
+@pytest.fixture
+def make_rig(kernel_device):
+    return lambda **options: Rig(kernel_device, **options)
