@@ -1,7 +1,8 @@
-"""`make gpu-check`: the GPU tests, then timings, in one JSON report and under eight minutes.
+"""`make gpu-check`: the GPU tests, then timings, in one JSON report.
 
 Each stage is a process with a time limit, and the report is rewritten after each, so a crash or a
-hang loses that stage alone.
+hang loses that stage alone. A call stops within eight minutes, and the next one goes on with the
+stages that have not passed on this very code.
 """
 
 import argparse
@@ -15,6 +16,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from xxhash import xxh3_64
+
+from bench import targets
 from bench.process import ROOT, environment
 from bench.report import collect
 
@@ -26,44 +30,71 @@ open(sys.argv[1], "w").write(json.dumps({"card": card, "torch": torch.__version_
 """
 
 
-def stages(result):
-    """Name, time limit and arguments to Python. A stage may leave JSON in the file `result`."""
-    tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    bench = [*tests, "--device=cuda", f"--benchmark-json={result}"]
-    sweep = ["-m", "bench.headline", result]
-    loaders = "test_epoch and 1-128-3000-32 or test_epoch and 1-128-50000 or test_new_subset"
-    return [
-        ("device", 30, ["-c", PROBE, result]),
-        ("kernel tests", 60, [*tests, "-m", "gpu", "tests/kernels"]),
-        ("training tests", 90, [*tests, "-m", "gpu", "tests/engine/train"]),
-        ("other tests", 45, [*tests, "-m", "gpu", "tests/engine", "--ignore=tests/engine/train"]),
-        ("sweep, 4 of 20 phases", 90, [*sweep, "--phases=4"]),
-        (
-            "textbook, 2 phases of 50 epochs",
-            45,
-            [*bench, "bench/test_training.py::test_sweep_slice[textbook]"],
-        ),
-        (
-            "loader and herding",
-            45,
-            [
-                *bench,
-                "bench/test_loader.py",
-                "bench/test_herding.py",
-                "-k",
-                f"({loaders} or test_herding) and not torchvision",
-            ],
-        ),
-        ("sweep, 4 of 20 phases, compiled", 150, [*sweep, "--phases=4", "--compile"]),
-        ("steps", 120, [*bench, "bench/test_training.py", "-k", "not slice and not memory"]),
+def stages(result, scratch):
+    """Name, time limit and command. A stage may leave JSON in the file `result`."""
+    python = sys.executable
+    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    tests, bench = [*pytest, "-m", "gpu"], [*pytest, "--device=cuda", f"--benchmark-json={result}"]
+    sweep, engines = (
+        [python, "-m", "bench.headline", result],
+        [*bench, "bench/test_engines.py", "-k"],
+    )
+    fused = ["tests/kernels/test_resnet.py", "tests/engine/fused"]
+    # With torch's pool of memory, a stray access would land in another tensor, and pass.
+    sanitizer = [
+        "env",
+        "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
+        "compute-sanitizer",
+        "--error-exitcode=1",
     ]
+    sanitized = [*tests, "tests/kernels", "-k", "not any_tiles and not many_images"]
+    others = ["--ignore=tests/engine/train", "--ignore=tests/engine/fused"]
+    loaders = "test_epoch and 1-128-3000-32 or test_epoch and 1-128-50000 or test_new_subset"
+    loaders = [
+        "bench/test_loader.py",
+        "bench/test_herding.py",
+        "-k",
+        f"({loaders} or test_herding) and not torchvision",
+    ]
+    cold = ["env", f"TRITON_CACHE_DIR={scratch}/cold"]
+    slice_of_sweep = "bench/test_training.py::test_sweep_slice[textbook]"
+    return [
+        ("device", 30, [python, "-c", PROBE, result]),
+        ("kernel tests", 60, [*tests, "tests/kernels", f"--ignore={fused[0]}"]),
+        ("training tests", 120, [*tests, "tests/engine/train"]),
+        ("other tests", 90, [*tests, "tests/engine", *others]),
+        ("fused kernel tests", 200, [*tests, fused[0]]),
+        ("fused engine tests", 300, [*tests, fused[1]]),
+        ("memcheck", 200, [*sanitizer, "--tool=memcheck", *sanitized]),
+        ("racecheck", 300, [*sanitizer, "--tool=racecheck", *sanitized]),
+        ("fused steps and layers", 120, [*engines, "test_fused or test_layers"]),
+        (targets.COMPILING, 150, [*cold, python, "-m", "bench.compile_time", result]),
+        (targets.SWEEP, 300, [*sweep, "--engine=fused"]),
+        ("library steps", 90, [*engines, "eager"]),
+        ("library steps, compiled", 400, [*engines, "compiled"]),
+        (targets.TEXTBOOK, 60, [*bench, slice_of_sweep]),
+        ("library sweep, 4 of 20 phases", 90, [*sweep, "--phases=4"]),
+        ("library sweep, 4 of 20 phases, compiled", 200, [*sweep, "--phases=4", "--compile"]),
+        ("loader and herding", 60, [*bench, *loaders]),
+        ("methods", 180, [*bench, "bench/test_training.py", "-k", "not slice and not memory"]),
+    ]
+
+
+def fingerprint():
+    digest = xxh3_64()
+    for folder in ("engine", "kernels", "bench", "tests"):
+        for path in sorted(
+            [*ROOT.glob(f"{folder}/**/*.py"), *ROOT.glob(f"{folder}/**/tiles.json")]
+        ):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def run_stage(arguments, limit, result):
     start = time.perf_counter()
     result.unlink(missing_ok=True)
     with subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+        list(map(str, arguments)),
         cwd=ROOT,
         env=environment(),
         stdout=subprocess.PIPE,
@@ -84,20 +115,23 @@ def run_stage(arguments, limit, result):
     return stage | {"output": output[-300 if status == "passed" else -8000 :]}
 
 
-def check(chosen, result, path, budget=BUDGET_SECONDS):
-    deadline, report = time.perf_counter() + budget, {}
+def check(chosen, result, path, code, budget=BUDGET_SECONDS):
+    deadline = time.perf_counter() + budget
+    earlier = json.loads(path.read_text()) if path.exists() else {}
+    report = {name: stage for name, stage in earlier.items() if stage.get("code") == code}
     path.parent.mkdir(parents=True, exist_ok=True)
     for name, limit, arguments in chosen:
-        left = deadline - time.perf_counter()
-        if report.get("device", {}).get("status", "passed") != "passed":
-            report[name] = {"status": "not run: there is no CUDA device"}
-        elif left < 5:
-            report[name] = {"status": "not run: out of time; name it with --only"}
-        else:
-            report[name] = run_stage(arguments, min(limit, left), result)
-        path.write_text(json.dumps(report, indent=1))
+        if name != "device" and report.get("device", {}).get("status", "passed") != "passed":
+            print(f"{name}: not run, since there is no CUDA device")
+            continue
+        if name == "device" or report.get(name, {}).get("status") != "passed":
+            if limit > deadline - time.perf_counter():
+                print(f"{name}: left for the next call")
+                continue
+            report[name] = run_stage(arguments, limit, result) | {"code": code}
+            path.write_text(json.dumps(report, indent=1))
         print(f"{name}: {report[name]['status']}", flush=True)
-    return all(stage["status"] == "passed" for stage in report.values())
+    return report
 
 
 def main():
@@ -107,12 +141,10 @@ def main():
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result.json")
-        chosen = [
-            stage for stage in stages(result) if flags.only in stage[0] or stage[0] == "device"
-        ]
-        passed = check(chosen, result, flags.report)
-    print(f"The report is {flags.report}")
-    sys.exit(not passed)
+        chosen = [s for s in stages(result, scratch) if flags.only in s[0] or s[0] == "device"]
+        report = check(chosen, result, flags.report, fingerprint())
+    print(f"\n{targets.table(report)}\nThe report is {flags.report}")
+    sys.exit(any(report.get(name, {}).get("status") != "passed" for name, *_ in chosen))
 
 
 if __name__ == "__main__":

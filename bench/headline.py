@@ -30,6 +30,7 @@ def main():
     parser.add_argument("--epochs", type=int, default=100)
     parser.add_argument("--depth", type=int, default=32)
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--engine", default="torch")
     parser.add_argument("--compile", action="store_true")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as out:
@@ -41,6 +42,7 @@ def main():
             data=(noise(50_000), noise(10_000)),
             training=fg.Training(flags.epochs, depth=flags.depth),
             device=flags.device,
+            engine=flags.engine,
             compile=flags.compile,
         )
     seconds = time.perf_counter() - STARTED

@@ -19,6 +19,15 @@ def collect(benchmarks):
     tables = {}
     for benchmark in benchmarks:
         info, seconds = benchmark["extra_info"], benchmark["stats"]["median"]
+        if "layers" in info:
+            tables["Launches of 5 runs"] = {
+                name: {
+                    column: {"seconds": time / 1e6, "rate": None, "peak GB": None}
+                    for column, time in times.items()
+                }
+                for name, times in info["layers"].items()
+            }
+            continue
         cell = {"seconds": seconds, "rate": info["images"] and info["images"] / seconds}
         cell["peak GB"] = info.get("peak GB")
         tables.setdefault(info["table"], {}).setdefault(info["row"], {})[info["column"]] = cell

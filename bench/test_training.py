@@ -9,16 +9,12 @@ import fastgcil as fg
 from bench.conftest import CORES
 from bench.peers import textbook
 from bench.process import run_module
+from bench.steps import begun
 from fastgcil.engine.devices import as_device
 from fastgcil.engine.methods import METHODS
-from fastgcil.engine.models.network import Network
-from fastgcil.engine.pixels import place
-from fastgcil.engine.rows import NO_ROWS
 from fastgcil.engine.train import references
 from fastgcil.engine.train.lanes import open_lanes
 from fastgcil.engine.train.runtime import Runtime, resolve_precision
-from fastgcil.engine.train.schedule import Schedule
-from fastgcil.engine.train.step import Step
 
 # Phases, epochs and test images. The test set shrinks with the epochs, to keep its share.
 SLICES = {"cpu": (2, 5, 500), "cuda": (2, 50, 5000)}
@@ -56,26 +52,16 @@ def prepared(stores, device):
     lane = open_lanes(where)[0]
 
     def make(method, phase, precision="mixed"):
-        store, method, kept = stores(), METHODS[method], NO_ROWS
-        schedule = Schedule(method, fg.GCIL(phase).sample(store.labels), 0, fg.Training())
-        for number in range(1, phase):
-            kept = schedule.remember(number, kept, lambda rows: torch.zeros(len(rows), 1))
         runtime = Runtime(where, resolve_precision(precision, where), torch.get_num_threads())
-        plan = schedule.plan(phase, kept, store.shape, store.classes)
-        network, pixels = (
-            Network(32, method.head, store.classes, 0),
-            place(store, where, "native", 0),
-        )
-        step = Step(network, method, pixels, schedule.training, runtime, [plan.load])
-        step.begin_phase(plan)
-        advance = lane.prepare(step, plan.load.steps)
+        step = begun(lane, stores(), method, phase, runtime)
+        advance = lane.prepare(step)
 
         def steps():
             step.cursor.zero_()
             for _ in range(STEPS[where.type]):
                 advance()
 
-        return step, steps, STEPS[where.type] * plan.load.images_a_step
+        return step, steps, STEPS[where.type] * step.load.images_a_step
 
     with Runtime(where, "fp32", torch.get_num_threads()).applied(), lane.active():
         yield make

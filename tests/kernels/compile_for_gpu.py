@@ -1,37 +1,27 @@
 """Compiles each GPU kernel with no GPU, and prints its resources as JSON. Needs no emulator set."""
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+import torch
 
+from bench import machine_code
+from bench.floors import PAPER
+from fastgcil.engine.fused.bank import Bank
+from fastgcil.engine.fused.passes import Passes
 from fastgcil.kernels import batch_triton, herding_cuda, qp_triton
-
-TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
+from fastgcil.kernels.resnet.tiles import tiles_for
 
 
 def resources(cubin):
-    with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(cubin)
-        usage = subprocess.check_output([TOOLS / "cuobjdump", "-res-usage", file.name], text=True)
-    return {key: max(map(int, re.findall(rf"{key}:(\d+)", usage))) for key in ("REG", "STACK")}
+    return vars(machine_code.read(cubin))
 
 
-def compile_triton(kernel, types, constants, architecture, **options):
-    signature = dict(zip(kernel.arg_names, [*types, *["constexpr"] * len(constants)], strict=True))
-    hints = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types) if kind[0] == "*"}
-    named = dict(zip(kernel.arg_names[len(types) :], constants, strict=True))
-    source = ASTSource(kernel, signature, named, hints)
-    compiled = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
-    return resources(compiled.asm["cubin"])
+def compile_triton(kernel, *arguments, **options):
+    """A dtype stands for a tensor."""
+    return resources(kernel.warmup(*arguments, grid=(1,), **options).asm["cubin"])
 
 
 def compile_herding(dtype, architecture):
@@ -52,29 +42,28 @@ def compile_herding(dtype, architecture):
 
 
 def main(architecture):
+    machine_code.pretend(architecture)
     found = {}
     for dtype, columns, classes in [
-        ("fp32", 4, 0),
-        ("fp16", 4, 100),
-        ("bf16", 6, 100),
-        ("fp64", 4, 0),
+        (torch.float32, 4, 0),
+        (torch.float16, 4, 100),
+        (torch.bfloat16, 6, 100),
+        (torch.float64, 4, 0),
     ]:
-        types = ["*u8", "*i64", "*i64", "*fp32", "*i32", "*i64", f"*{dtype}"]
-        types += ["*fp32" if classes else "*i64", "i32", "i32"]
-        constants = (32, 32, columns, classes, batch_triton.VALUES_A_PROGRAM)
-        found[f"batch {dtype}"] = compile_triton(
-            batch_triton.assemble_kernel, types, constants, architecture
-        )
+        tensors = [torch.uint8, torch.int64, torch.int64, torch.float32, torch.int32, torch.int64]
+        tensors += [dtype, torch.float32 if classes else torch.int64]
+        sizes = 0, 128, 32, 32, columns, classes, batch_triton.VALUES_A_PROGRAM
+        found[f"batch {dtype}"] = compile_triton(batch_triton.assemble_kernel, *tensors, *sizes)
     for block in (32, 64, 128):
+        arguments = *[torch.float64] * 3, block - 1, block
         found[f"qp {block}"] = compile_triton(
-            qp_triton.solve_kernel,
-            ["*fp64"] * 3 + ["i32"],
-            [block],
-            architecture,
-            num_warps=block // 8,
+            qp_triton.solve_kernel, *arguments, num_warps=block // 8
         )
     for dtype in ("float32", "float64"):
         found[f"herding {dtype}"] = compile_herding(dtype, architecture)
+    bank = Bank(PAPER, torch.zeros(1, PAPER.size))
+    freeze = Passes(bank, tiles_for(architecture), 1, 1).forward[0]
+    found[freeze.name] = resources(freeze.compile().asm["cubin"])
     print(json.dumps(found))
 
 

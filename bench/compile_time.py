@@ -1,0 +1,25 @@
+"""Times the compiling of the fused step, and writes JSON: `python -m bench.compile_time FILE`.
+
+Point TRITON_CACHE_DIR at an empty folder for the cold time. Without a GPU it compiles for sm_90.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from bench import machine_code
+from bench.floors import BATCH_SIZE, PAPER
+from fastgcil.engine.fused.crew import Crew
+from fastgcil.kernels.resnet.launch import compile_all
+from fastgcil.kernels.resnet.tiles import tiles_for
+
+if __name__ == "__main__":
+    major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
+    machine_code.pretend(10 * major + minor)
+    crew = Crew(PAPER, tiles_for(10 * major + minor), 5, BATCH_SIZE, torch.device("meta"))
+    start = time.perf_counter()
+    compile_all(crew.launches)
+    Path(sys.argv[1]).write_text(json.dumps({"seconds": time.perf_counter() - start}))

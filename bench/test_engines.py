@@ -1,0 +1,118 @@
+"""The fused engine beside the best that libraries give, on steps of ReMix in its second phase."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from bench import targets
+from bench.peers.grouped import Grouped
+from bench.steps import begun
+from fastgcil.engine.devices import as_device
+from fastgcil.engine.train.capture import record_graph
+from fastgcil.engine.train.lanes import new_lane
+from fastgcil.engine.train.runtime import Runtime
+
+STEPS = 50
+
+
+@pytest.fixture
+def runtime(device):
+    if device == "cpu":
+        pytest.skip("needs a GPU")
+    runtime = Runtime(as_device(device), "fp16", torch.get_num_threads())
+    with runtime.applied():
+        yield runtime
+
+
+def time_lanes(measure, runs, name, work):
+    """`work` has a lane, a rewind and a step for each stream."""
+
+    def steps():
+        for number in range(STEPS):
+            for lane, rewind, advance in work:
+                with lane.active():
+                    if number == 0:
+                        rewind()
+                    advance()
+
+    measure(steps, targets.STEPS, f"{runs} run(s)", name, images=runs * STEPS * 128, seconds=2)
+
+
+def crews(store, runtime, runs, method="remix"):
+    from bench.floors import PAPER
+    from fastgcil.engine.fused.seats import open_seats
+
+    found = {}
+    for seed, seat in enumerate(open_seats(runtime.device, PAPER, 128, runs)):
+        step = begun(seat, store, method, 2, runtime, seed)
+        found.setdefault(step.crew, []).append(step)
+    return found
+
+
+def start(crew, steps):
+    for step in steps:
+        crew.start(step)
+
+
+@pytest.mark.parametrize(("runs", "a_launch"), [(5, 5), (5, 3), (5, 1), (1, 1), (8, 8)])
+def test_fused(measure, stores, runtime, monkeypatch, runs, a_launch):
+    monkeypatch.setattr("fastgcil.engine.fused.seats.RUNS_A_LAUNCH", a_launch)
+    work = []
+    for crew, steps in crews(stores(), runtime, runs).items():
+        lane = new_lane(runtime.device)
+        start(crew, steps)
+        lane.settle()
+        with lane.active():
+            work.append((lane, partial(start, crew, steps), lane.prepare(crew)))
+    name = "fastgcil" if a_launch == runs else f"fastgcil, {a_launch} to a launch"
+    time_lanes(measure, runs, name, work)
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("runs", [5, 1])
+def test_streams(measure, stores, runtime, runs, compiled):
+    work = []
+    for seed in range(runs):
+        lane = new_lane(runtime.device)
+        with lane.active():
+            step = begun(lane, stores(), "remix", 2, runtime, seed, compiled)
+            work.append((lane, step.cursor.zero_, lane.prepare(step)))
+    time_lanes(measure, runs, "compiled " * compiled + "graphs on streams", work)
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_grouped(measure, runtime, compiled):
+    lane = new_lane(runtime.device)
+    with lane.active():
+        step = Grouped(5, 128, runtime.device, compiled)
+        for _ in range(3):
+            step()
+        work = [(lane, lambda: None, record_graph(step))]
+    time_lanes(measure, 5, "compiled " * compiled + "grouped convolutions", work)
+
+
+def test_layers(benchmark, stores, runtime):
+    """Each launch where it stands in a step, so that the cache holds what it would."""
+    from bench import floors
+
+    [(crew, steps)] = crews(stores(), runtime, 5).items()
+    start(crew, steps)
+    crew()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(crew.launches) + 1)]
+
+    def step():
+        torch.cuda._sleep(50_000_000)  # The host queues all launches meanwhile.
+        for event, launch in zip(events, [lambda: None, *crew.launches], strict=True):
+            launch()
+            event.record()
+        torch.cuda.synchronize()
+
+    benchmark.pedantic(step, rounds=3)
+    benchmark.extra_info["layers"] = {
+        launch.name: {
+            "measured": round(1000 * before.elapsed_time(after), 1),
+            "H100 floor": round(floors.count(launch, 5).floor, 1),
+        }
+        for launch, before, after in zip(crew.launches, events, events[1:], strict=False)
+    }
