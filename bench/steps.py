@@ -16,7 +16,11 @@ def begun(lane, store, method, phase, runtime, seed=0, compiled=False):
     for number in range(1, phase):
         kept = schedule.remember(number, kept, lambda rows: torch.zeros(len(rows), 1))
     plan = schedule.plan(phase, kept, store.shape, store.classes)
-    parts = schedule.network(store.classes), method, place(store, runtime.device, "native", 0)
+    parts = (
+        schedule.network(store.shape, store.classes),
+        method,
+        place(store, runtime.device, "native", 0),
+    )
     step = lane.take(*parts, schedule.training, runtime, [plan.load], compiled=compiled)
     step.begin_phase(plan)
     return step

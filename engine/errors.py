@@ -1,4 +1,4 @@
-"""The error for bad input, and the checks on single values that raise it."""
+"""The errors that a user sees, and the checks on single values that raise them."""
 
 import math
 from collections.abc import Collection
@@ -7,6 +7,10 @@ from numbers import Integral, Real
 
 class InputError(ValueError):
     """A file, value or setting that can't be used. The message names the cause."""
+
+
+class WorkerError(RuntimeError):
+    """A worker in another process failed, or workers kept dying."""
 
 
 def require_whole(name: str, value: object, least: int = 1, most: float = math.inf) -> None:

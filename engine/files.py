@@ -55,12 +55,12 @@ def _with_keys(document: Any, keys: tuple[str, ...], path: Path) -> dict[str, An
 
 
 def read_versioned(path: Path, version: int, *keys: str) -> dict[str, Any]:
-    """Read a JSON document of fastgcil's own, whose `format` must be `version`."""
+    """Read a JSON document of fastgcil's own, whose `format` is `version` or an earlier one."""
     document = read_json(path, "format")
     found = document["format"]
-    if found != version:
+    if found not in range(1, version + 1):
         raise InputError(
-            f"{path} has format {found!r}, and this release reads format {version}. "
+            f"{path} has format {found!r}, and this release reads up to format {version}. "
             "Upgrade fastgcil."
         )
     return _with_keys(document, keys, path)

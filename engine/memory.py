@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastgcil.engine.errors import require_whole
 from fastgcil.engine.herding import herd
+from fastgcil.engine.replay import NOWHERE, written
 from fastgcil.engine.rows import NO_ROWS, Labels, Rows
 
 
@@ -20,6 +21,7 @@ class Arrival:
     labels: Labels  # Of the whole training set.
     features: Callable[[Rows], Tensor]  # Penultimate, in eval mode, without augmentation.
     rng: np.random.Generator
+    earlier: Rows  # All that came in earlier phases. Only those that were kept are still at hand.
 
 
 class MemoryPolicy(ABC):
@@ -66,6 +68,74 @@ class Herding(MemoryPolicy):
 
 
 @dataclass(frozen=True)
+class BudgetHerding(MemoryPolicy):
+    """Shares a total equally among the classes seen, as iCaRL does.
+
+    A class that has new images is herded again. Any other keeps those that were picked first.
+    """
+
+    total: int = 2000
+
+    def __post_init__(self) -> None:
+        require_whole("total", self.total, 0)
+
+    def update(self, kept: Rows, arrival: Arrival) -> Rows:
+        labels = arrival.labels
+        quota = self.total // len(np.union1d(labels[arrival.earlier], labels[arrival.rows]))
+        returning = np.isin(labels[kept], labels[arrival.rows])
+        herded = Herding(quota).update(kept[returning], arrival)
+        return _first_of_each_class(np.concatenate([kept[~returning], herded]), labels, quota)
+
+
+@dataclass(frozen=True)
+class RandomChoice(MemoryPolicy):
+    """Draws each class's exemplars evenly from its stored ones and its new images."""
+
+    per_class: int = 20
+
+    def __post_init__(self) -> None:
+        require_whole("per_class", self.per_class, 0)
+
+    def update(self, kept: Rows, arrival: Arrival) -> Rows:
+        shuffled = arrival.rng.permutation(np.concatenate([kept, arrival.rows]))
+        return _first_of_each_class(shuffled, arrival.labels, self.per_class)
+
+
+@dataclass(frozen=True)
+class Reservoir(MemoryPolicy):
+    """An even sample of all that it was offered (Vitter's Algorithm R)."""
+
+    size: int = 500
+
+    def __post_init__(self) -> None:
+        require_whole("size", self.size, 1, 1 << 24)
+
+    def update(self, kept: Rows, arrival: Arrival) -> Rows:
+        places = self.offer(len(arrival.earlier), len(arrival.rows), arrival.rng)
+        return written(kept, arrival.rng.permutation(arrival.rows), places)
+
+    def offer(self, before: int, count: int, rng: np.random.Generator) -> Rows:
+        """The place, if any, that each of `count` images takes, when `before` came before them."""
+        numbers = np.arange(before, before + count)
+        places = np.where(numbers < self.size, numbers, rng.integers(numbers + 1))
+        return np.where(places < self.size, places, NOWHERE)
+
+
+@dataclass(frozen=True)
+class Ring(MemoryPolicy):
+    """A ring buffer for each class: its latest images. A phase's come in a seeded shuffle."""
+
+    per_class: int = 20
+
+    def __post_init__(self) -> None:
+        require_whole("per_class", self.per_class, 0)
+
+    def update(self, kept: Rows, arrival: Arrival) -> Rows:
+        latest_first = np.concatenate([arrival.rng.permutation(arrival.rows), kept])
+        return _first_of_each_class(latest_first, arrival.labels, self.per_class)
+
+
+@dataclass(frozen=True)
 class PhaseRing(MemoryPolicy):
     """A ring buffer for each phase: the last images of a seeded shuffle."""
 
@@ -76,3 +146,9 @@ class PhaseRing(MemoryPolicy):
 
     def update(self, kept: Rows, arrival: Arrival) -> Rows:
         return np.concatenate([kept, arrival.rng.permutation(arrival.rows)[-self.per_phase :]])
+
+
+def _first_of_each_class(rows: Rows, labels: Labels, count: int) -> Rows:
+    """By class, and in their order within it."""
+    rows = rows[np.argsort(labels[rows], kind="stable")]
+    return rows[np.arange(len(rows)) - np.searchsorted(labels[rows], labels[rows]) < count]

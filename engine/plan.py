@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastgcil.engine.errors import InputError, require_amount, require_choice
-from fastgcil.engine.rows import NO_ROWS, Rows
+from fastgcil.engine.rows import Rows
 from fastgcil.kernels.layout import BOX_X, BOX_Y, COLUMNS, CUT_COLUMNS, PARTNER, ROW, VIEW, WEIGHT
 
 Plan = NDArray[np.int32]
@@ -84,13 +84,16 @@ def mix(
     mixup: Mixup,
     batch_size: int,
     shape: tuple[int, int],
-    exemplars: Rows = NO_ROWS,
+    replayed: NDArray[np.bool_] | None = None,
 ) -> None:
-    """Give each line that `mixup` covers a partner in its batch, and a lambda."""
-    if mixup.among == "all":
+    """Give each line that `mixup` covers a partner in its batch, and a lambda.
+
+    `replayed` tells which lines are exemplars.
+    """
+    if mixup.among == "all" or replayed is None:
         lines = np.arange(len(plan))
     else:
-        lines = np.flatnonzero(np.isin(plan[:, ROW], exemplars, invert=mixup.among == "new"))
+        lines = np.flatnonzero(replayed == (mixup.among == "exemplars"))
     batches = lines // batch_size
     # Sorting by batch number plus a random fraction shuffles each batch within itself.
     plan[lines, PARTNER] = lines[np.argsort(batches + rng.random(len(lines)) / 2)] - lines

@@ -8,7 +8,7 @@ from typing import Any
 from fastgcil.engine.errors import InputError
 from fastgcil.engine.files import read_json, read_versioned
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "sweep.json"
 RECORD = "record.json"
 CHECKPOINT = "checkpoint.safetensors"
@@ -63,7 +63,10 @@ class RunRecord:
         except (KeyError, TypeError) as error:
             raise InputError(f"{origin} is damaged: {error}") from error
         for name in (record.scenario, record.method):
-            require_name(f"{origin}: the name", name)
+            base, _, settings = str(name).partition("@")
+            require_name(f"{origin}: the name", base)
+            if not re.fullmatch(r"[\w.+=,-]*", settings):
+                raise InputError(f"{origin} is damaged: {name!r} is no name.")
         return record
 
 
@@ -79,9 +82,20 @@ def require_name(what: str, name: object) -> None:
 def read_manifest(root: Path) -> dict[str, Any]:
     if not (root / MANIFEST).is_file():
         raise InputError(f"{root} is not a run folder: it has no {MANIFEST}.")
-    return read_versioned(
-        root / MANIFEST, FORMAT, "data", "training", "runtime", "methods", "scenarios"
-    )
+    sections = "data", "training", "runtime", "methods", "scenarios"
+    manifest = read_versioned(root / MANIFEST, FORMAT, *sections)
+    return _from_format_1(manifest) if manifest["format"] == 1 else manifest
+
+
+def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    """It had no grids, and none of these settings. Records and checkpoints are the same."""
+    manifest["training"] |= {"model": "resnet", "rate_drops": True, "masked": True}
+    for entry in manifest["methods"].values():
+        entry["settings"] |= {"replay": 0, "stores_logits": False, "teacher": False}
+    for section in ("methods", "scenarios"):
+        for name, entry in manifest[section].items():
+            entry |= {"base": name, "varied": {}, "code_unknown": True}
+    return manifest | {"format": FORMAT, "planned": []}
 
 
 def read_record(path: Path) -> RunRecord:

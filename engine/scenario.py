@@ -13,6 +13,7 @@ from fastgcil.engine.distributions import ClassCount, Floats, Weights
 from fastgcil.engine.errors import InputError, require_choice, require_whole
 from fastgcil.engine.rows import Labels, Rows, as_labels
 from fastgcil.engine.seeds import generator
+from fastgcil.engine.sizes import PHASE_SIZE, PHASES
 from fastgcil.engine.stream import Stream
 
 
@@ -29,6 +30,10 @@ class Scenario(ABC):
     def describe(self, labels: Labels) -> dict[str, Any]:
         """The settings as JSON values, equal for two scenarios that give equal streams."""
 
+    def sample_among(self, labels: Labels, rows: Rows, seed: int) -> Stream:
+        """A stream that uses no other rows than these."""
+        return Stream((rows[phase.indices] for phase in self.sample(labels[rows], seed)), labels)
+
 
 @dataclass(frozen=True)
 class GCIL(Scenario):
@@ -38,8 +43,8 @@ class GCIL(Scenario):
     function from the phase's number, counting from 1, to a value.
     """
 
-    phases: int = 20
-    phase_size: int = 1000
+    phases: int = PHASES
+    phase_size: int = PHASE_SIZE
     weights: Weights = "longtail"
     max_classes: int | None = None
     class_count: ClassCount = field(default=None, kw_only=True)
@@ -143,7 +148,7 @@ class ClassIncremental(Scenario):
     The first of the `phases` has `first_classes` classes if that is given. The rest are equal.
     """
 
-    phases: int = 20
+    phases: int = PHASES
     first_classes: int | None = None
     name: str = field(default="class-incremental", kw_only=True)
 
@@ -190,6 +195,11 @@ class Replay(Scenario):
             raise InputError(f"The stream {self.name} was drawn over other training labels.")
         return self.stream
 
+    def sample_among(self, labels: Labels, rows: Rows, seed: int) -> Stream:
+        return Stream(
+            (np.intersect1d(phase.indices, rows) for phase in self.sample(labels)), labels
+        )
+
     def describe(self, labels: Labels) -> dict[str, Any]:
         rows = np.concatenate([np.append(phase.indices, -1) for phase in self.stream])
         return {"kind": "replay", "phases": len(self.stream), "rows": _digest(rows)}
@@ -197,8 +207,8 @@ class Replay(Scenario):
 
 def as_scenario(
     scenario: str | Scenario,
-    phases: int = 20,
-    phase_size: int = 1000,
+    phases: int = PHASES,
+    phase_size: int = PHASE_SIZE,
     max_classes: int | None = None,
     first_classes: int | None = None,
 ) -> Scenario:

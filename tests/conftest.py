@@ -26,6 +26,8 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("slurm") and not os.environ.get("FASTGCIL_TEST_CLUSTER"):
+        pytest.skip("needs a cluster of its own: run the tests through .ci/slurm")
     for marker in item.iter_markers("peer"):
         if not is_installed(name := marker.args[0]):
             stop = pytest.fail if os.environ.get("FASTGCIL_REQUIRE_PEERS") else pytest.skip

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import fastgcil as fg
 
@@ -41,6 +42,13 @@ def to_levels(images, store):
     """Undo a loader's normalising: [B, H, W, 3] on the scale of 0 to 255."""
     statistics = store.normalization
     return (images.permute(0, 2, 3, 1).cpu().numpy() * statistics.std + statistics.mean) * 255
+
+
+def serve(step, lines):
+    """The images of these lines of a plan, and their rows' labels. The kernels have own tests."""
+    images, targets = step.pixels.buffers(len(lines), torch.float64, soft=True)
+    step.pixels.assemble(torch.from_numpy(lines.copy()).to(images.device), images, targets)
+    return images.cpu().contiguous(), step.pixels.labels.cpu()[lines[:, 0]]
 
 
 def tiny_sweep(out, methods=("remix",), seeds=(0,), phases=3, **options):

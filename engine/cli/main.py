@@ -4,11 +4,11 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import fastgcil
-from fastgcil.engine.cli import data, run
-from fastgcil.engine.errors import InputError
+from fastgcil.engine.cli import data, run, values
+from fastgcil.engine.errors import InputError, WorkerError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,6 +23,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     reporting = command("report", "rebuild the tables and figures of a run folder")
     reporting.add_argument("folder", type=Path)
     reporting.set_defaults(action=_report)
+    showing = command("status", "show which of a folder's runs are done, running, failed and left")
+    showing.add_argument("folder", type=Path)
+    showing.set_defaults(action=_status)
+    checking = command("check", "tell, with no GPU, whether a method's loss can be captured")
+    checking.add_argument("methods", nargs="+", metavar="METHOD", help="FILE.py or FILE.py:CLASS")
+    checking.set_defaults(action=_check)
     data.add_prepare_flags(command("prepare", "convert a data set to .beton stores"))
     data.add_info_flags(command("info", "describe a store"))
     data.add_export_flags(command("export", "write WebDataset files for DALI"))
@@ -30,16 +36,33 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def recipe(
-    description: str | None, *, methods: Sequence[str], scenarios: Sequence[str]
+    description: str | None,
+    *,
+    methods: Sequence[str],
+    scenarios: Sequence[str],
+    name: str = "",
+    **defaults: Any,
 ) -> NoReturn:
-    """Be `fastgcil run`, with these defaults."""
+    """Be `fastgcil run`, with these defaults. `name` sets its default folder apart."""
     parser = ArgumentParser(description=description)
-    run.add_flags(parser, methods, scenarios)
+    run.add_flags(parser, methods, scenarios, name, defaults)
     sys.exit(_perform(parser, None))
 
 
 def _report(flags: Namespace) -> int:
     print(fastgcil.report(flags.folder), end="")
+    return 0
+
+
+def _status(flags: Namespace) -> int:
+    print(fastgcil.status(flags.folder), end="")
+    return 0
+
+
+def _check(flags: Namespace) -> int:
+    for method in values.methods(flags.methods):
+        fastgcil.check(method)
+        print(f"The loss of {method.name} can be captured.")
     return 0
 
 
@@ -50,6 +73,9 @@ def _perform(parser: ArgumentParser, arguments: Sequence[str] | None) -> int:
     except (InputError, OSError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
         return 2
+    except WorkerError as error:
+        print(f"{parser.prog}: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print(f"{parser.prog}: stopped. The same command carries on.", file=sys.stderr)
         return 130

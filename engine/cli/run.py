@@ -3,33 +3,57 @@
 import re
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from fastgcil.engine.cli import values
 from fastgcil.engine.cli.data import add_source_flags, source_options
 from fastgcil.engine.data.readers import READERS
 from fastgcil.engine.errors import InputError
+from fastgcil.engine.sizes import PHASE_SIZE, PHASES
 from fastgcil.engine.train.settings import ENGINES, PRECISIONS, Training
 
-PAPER: dict[str, Any] = {"data": "cifar100", "seeds": [0, 1, 2, 3, 4]}
+TRAINING = vars(Training())
+PAPER: dict[str, Any] = TRAINING | {
+    "data": "cifar100",
+    "seeds": [0, 1, 2, 3, 4],
+    "phases": PHASES,
+    "phase_size": PHASE_SIZE,
+    "precision": "mixed",
+    "holdout": 0,
+    "vary": [],
+}
 QUICK: dict[str, Any] = {
     "data": "synthetic",
     "seeds": [0, 1],
     "phases": 5,
     "phase_size": 300,
+    "max_classes": None,
     "epochs": 12,
     "batch_size": 64,
     "depth": 8,
+    "model": "resnet",
 }
-TRAINING = [field.name for field in fields(Training)]
 SCENARIO = ["phases", "phase_size", "max_classes", "first_classes"]
 # Sweeps that differ in one of these can't share a folder, so the default's name shows them.
-IN_FOLDER_NAME = [*SCENARIO, *TRAINING, "precision", "size", "holdout"]
+IN_FOLDER_NAME = [*SCENARIO, *TRAINING, "precision", "size", "holdout", "validation"]
+MEANINGS = {
+    "depth": "of the model resnet",
+    "model": "resnet, resnet18 or FILE.py:NAME",
+    "rate_drops": "to a tenth after 60%% and again after 80%% of a phase",
+    "masked": "leave out classes not yet seen",
+}
 
 
-def add_flags(parser: ArgumentParser, methods: Sequence[str], scenarios: Sequence[str]) -> None:
-    parser.set_defaults(action=run, default_scenarios=scenarios)
+def add_flags(
+    parser: ArgumentParser,
+    methods: Sequence[str],
+    scenarios: Sequence[str],
+    name: str = "",
+    defaults: dict[str, Any] | None = None,
+) -> None:
+    usual = PAPER | (defaults or {})
+    parser.set_defaults(action=run, default_scenarios=scenarios, recipe=name, usual=usual)
     add = parser.add_argument_group("what to run").add_argument
     add(
         "--quick",
@@ -41,8 +65,8 @@ def add_flags(parser: ArgumentParser, methods: Sequence[str], scenarios: Sequenc
         nargs="+",
         default=methods,
         metavar="NAME",
-        help=f"finetune er remix remix-v1 remix-v2 mixup cn gem full "
-        f"(default: {' '.join(methods)})",
+        help="finetune er remix remix-v1 remix-v2 mixup cn gem full er-reservoir derpp er-ace lwf "
+        f"icarl FILE.py FILE.py:CLASS (default: {' '.join(methods)})",
     )
     add(
         "--scenarios",
@@ -51,31 +75,59 @@ def add_flags(parser: ArgumentParser, methods: Sequence[str], scenarios: Sequenc
         help=f"uniform task-varied longtail class-incremental (default: {' '.join(scenarios)})",
     )
     add("--seeds", nargs="+", type=int, metavar="N", help="default: 0 1 2 3 4")
+    add(
+        "--vary",
+        nargs="+",
+        action="extend",
+        metavar="NAME=A,B",
+        help=f"a grid over any settings (default: {' '.join(usual['vary']) or 'none'})",
+    )
     add("--out", type=Path, metavar="DIR", help="default: under runs/, named by the settings")
+    add("--tensorboard", action="store_true", help="log each phase, in each run's folder")
 
     group = parser.add_argument_group("data")
     group.add_argument("--data", help="cifar100 (default), cifar10, synthetic or a path")
     add_source_flags(group)
     group.add_argument(
+        "--validation",
+        type=float,
+        metavar="SHARE",
+        help="hold this share out of the training data, and test on it",
+    )
+    group.add_argument(
         "--reader", choices=READERS, default="native", help="what decodes a compressed store"
     )
 
     add = parser.add_argument_group("stream").add_argument
-    add("--phases", type=int, metavar="N", help="default: 20")
-    add("--phase-size", type=int, metavar="N", help="new images in a phase (default: 1000)")
-    add("--max-classes", type=int, metavar="N", help="most classes in a phase (default: all)")
+    add("--phases", type=int, metavar="N", help=f"default: {PHASES}")
+    add(
+        "--phase-size", type=int, metavar="N", help=f"new images in a phase (default: {PHASE_SIZE})"
+    )
+    most = usual.get("max_classes", "all")
+    add("--max-classes", type=int, metavar="N", help=f"most classes in a phase (default: {most})")
     add("--first-classes", type=int, metavar="N", help="classes in class-incremental's first phase")
     add("--stream", type=Path, metavar="FILE", help="replay a saved stream for every seed")
 
     add = parser.add_argument_group("training").add_argument
-    for name, default in vars(Training()).items():
-        add(
-            f"--{name.replace('_', '-')}",
-            type=type(default),
-            metavar="N",
-            help=f"default: {default}",
+    for setting, default in TRAINING.items():
+        flag, text = (
+            f"--{setting.replace('_', '-')}",
+            f"{MEANINGS.get(setting, '')} (default: {usual[setting]})",
         )
-    add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
+        if isinstance(default, bool):
+            add(flag, action=BooleanOptionalAction, help=text)
+        else:
+            add(flag, type=type(default), metavar="NAME" if setting == "model" else "N", help=text)
+
+    add = parser.add_argument_group("where and how").add_argument
+    add(
+        "--device",
+        nargs="+",
+        default=["auto"],
+        help="auto (default), cpu, cuda or cuda:N; several get a worker each",
+    )
+    add("--slurm", nargs="*", metavar="NAME=VALUE", help="send a job array, with sbatch's options")
+    add("--workers", type=int, metavar="N", help="the size of that array (default: up to 8)")
     add("--precision", choices=PRECISIONS, help="default: mixed")
     add("--engine", choices=ENGINES, default="auto")
     add(
@@ -85,44 +137,54 @@ def add_flags(parser: ArgumentParser, methods: Sequence[str], scenarios: Sequenc
 
 def run(flags: Namespace) -> int:
     given = {name: value for name, value in vars(flags).items() if value is not None}
-    settings = PAPER | (QUICK if flags.quick else {}) | given
-    training = Training(**{name: settings[name] for name in TRAINING if name in settings})
-    _refuse_unused(given)
+    usual = flags.usual | (QUICK if flags.quick else {})
+    settings = usual | given
+    vary = values.grid(settings["vary"])
+    _refuse_unused(given, settings, vary)
+    model = {"model": values.model(settings["model"])}
+    training = Training(**{name: settings[name] for name in TRAINING} | model)
 
-    from fastgcil.engine.data.catalog import load
-    from fastgcil.engine.methods import as_method
+    from fastgcil.engine.data.catalog import open_splits
+    from fastgcil.engine.data.sources import Options
     from fastgcil.engine.scenario import Replay, Scenario, as_scenario
     from fastgcil.engine.stream import Stream
     from fastgcil.engine.sweep.grid import sweep
 
-    methods = [as_method(name.casefold()) for name in flags.methods]
+    methods = values.methods(flags.methods)
     sizes = {name: settings[name] for name in SCENARIO if name in settings}
     scenarios: list[Scenario] = [
         as_scenario(name.casefold(), **sizes) for name in flags.scenarios or flags.default_scenarios
     ]
-    train, test = load(settings["data"], **source_options(flags))
+    tested = flags.validation is None
+    stores = open_splits(settings["data"], Options(**source_options(flags)), need_test=tested)
+    train = stores["train"]
     if flags.stream:
         stream = Stream.load(flags.stream, train.labels)
-        phases = given.get("phases", min(len(stream), settings.get("phases", len(stream))))
+        phases = given.get("phases", min(len(stream), usual["phases"]) if flags.quick else None)
         scenarios = [Replay(stream, phases, flags.stream.stem)]
     results = sweep(
         methods,
         scenarios,
         settings["seeds"],
-        out=flags.out or _default_folder(train.about.name, given),
-        data=(train, test),
+        out=flags.out or _default_folder(train.about.name, given, usual),
+        data=(train, stores["test"]) if tested else train,
         training=training,
+        vary=vary,
+        validation=flags.validation,
         device=flags.device,
-        precision=settings.get("precision", "mixed"),
+        slurm=None if flags.slurm is None else values.slurm(flags.slurm),
+        workers=flags.workers,
+        precision=settings["precision"],
         engine=flags.engine,
         compile=flags.compile,
         reader=flags.reader,
+        tensorboard=flags.tensorboard,
     )
     print(f"\n{results}", end="")
     return 1 if results.failed else 0
 
 
-def _refuse_unused(given: dict[str, Any]) -> None:
+def _refuse_unused(given: dict[str, Any], settings: dict[str, Any], vary: dict[str, Any]) -> None:
     """A flag that would change nothing is more likely a misunderstanding than a wish."""
     names = {name.casefold() for name in given.get("scenarios", given["default_scenarios"])}
     if "stream" in given:
@@ -131,18 +193,21 @@ def _refuse_unused(given: dict[str, Any]) -> None:
         reason = f"--scenarios {' '.join(sorted(names))}"
         unused = ["phase_size", "max_classes"] if names == {"class-incremental"} else []
         unused += [] if "class-incremental" in names else ["first_classes"]
-    for name in unused:
+    reasons = dict.fromkeys(unused, reason)
+    reasons |= {name: f"--vary {name}" for name in vary if name in (*SCENARIO, *TRAINING)}
+    if settings["model"].casefold() != "resnet" and "model" not in vary:
+        reasons["depth"] = f"--model {settings['model']}"
+    for name, reason in reasons.items():
         if name in given:
             raise InputError(f"--{name.replace('_', '-')} has no meaning with {reason}.")
 
 
-def _default_folder(data: str, given: dict[str, Any]) -> Path:
+def _default_folder(data: str, given: dict[str, Any], usual: dict[str, Any]) -> Path:
     """Recipes with equal settings share a folder, and so reuse each other's runs."""
-    usual = {"phases": 20, "phase_size": 1000, "precision": "mixed", "holdout": 0} | vars(
-        Training()
-    )
-    usual |= QUICK if given["quick"] else {}
-    changed = [f"{n}{given[n]}" for n in IN_FOLDER_NAME if n in given and given[n] != usual.get(n)]
-    return Path(
-        "runs", re.sub(r"[^\w.-]+", "_", "-".join([data, *["quick"] * given["quick"], *changed]))
-    )
+    changed = [
+        f"{name}{str(given[name]).rpartition(':')[2]}"
+        for name in IN_FOLDER_NAME
+        if name in given and given[name] != usual.get(name)
+    ]
+    parts = filter(None, [data, given["recipe"], "quick" * given["quick"], *changed])
+    return Path("runs", re.sub(r"[^\w.-]+", "_", "-".join(parts)))

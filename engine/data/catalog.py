@@ -78,6 +78,8 @@ def open_splits(source: Any, options: Options, need_test: bool = False) -> dict[
             )
     elif as_it_is and isinstance(source, tuple | list) and [*map(type, source)] == [Store, Store]:
         stores = list(source)
+    elif as_it_is and isinstance(source, Store):
+        stores = [source]
     else:
         stores = _uncached(partial(build, source))
     require_test(len(stores) == 2)

@@ -1,6 +1,5 @@
 """Streams a source into `train.beton` and `test.beton`."""
 
-import math
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from fastgcil.engine.data.blobs import Image
 from fastgcil.engine.data.images import to_rgb
 from fastgcil.engine.data.labels import Label, as_label, class_ids
 from fastgcil.engine.data.sources import MAX_ROWS, Options, Sample, Source
+from fastgcil.engine.data.split import is_held
 from fastgcil.engine.data.store import CHUNK_BYTES
 from fastgcil.engine.data.threads import map_in_threads
 from fastgcil.engine.errors import InputError
@@ -122,8 +122,7 @@ def _hold_out(
     kept: list[tuple[Image, Label]] = []
     held: list[tuple[Image, Label]] = []
     for image, label in chunk:
-        before, after = (math.floor((seen[label] + i) * share + 1e-9) for i in (0, 1))
-        (held if after > before else kept).append((image, label))
+        (held if is_held(seen[label], share) else kept).append((image, label))
         seen[label] += 1
     return kept, held
 

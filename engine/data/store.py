@@ -165,7 +165,12 @@ class Store:
     def described(self, **changes: Any) -> "Store":
         """The same rows, with these fields of `about` changed."""
         about = replace(self.about, **changes)
-        return self if about == self.about else replace(self, about=about)
+        if about == self.about:
+            return self
+        other = replace(self, about=about)
+        for cached in {"_summary", "statistics", "fingerprint"} & {*vars(self)}:
+            vars(other)[cached] = vars(self)[cached]
+        return other
 
     def read(self, rows: Any, *, reader: str = "native", device: Any = "cpu") -> "torch.Tensor":
         """These rows, or the rows of this mask, as a uint8 tensor [n, H, W, 3]."""

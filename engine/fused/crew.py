@@ -8,6 +8,7 @@ from triton import cdiv
 
 from fastgcil.engine.fused.bank import Bank, Shape
 from fastgcil.engine.fused.gradients import GradientPasses
+from fastgcil.engine.fused.passes import Passes
 from fastgcil.engine.fused.references import References
 from fastgcil.engine.fused.step import FusedStep
 from fastgcil.engine.train import sgd
@@ -38,11 +39,14 @@ class Crew:
         self.bank, self.tiles = Bank(shape, runs.weights), tiles
         self.members: dict[int, Member] = {}
         runs.cursor.fill_(-1)
-        self._custom, self._overflow = (torch.zeros_like(self.bank.cosine) for _ in range(2))
+        self._custom, self._taught, self._overflow = (
+            torch.zeros_like(self.bank.cosine) for _ in range(3)
+        )
         self._steps, self._schedules = (torch.zeros_like(runs.cursor) for _ in range(2))
         self._settings = runs.weights.new_zeros(slots, 2)
         self.passes = passes = self._gradient_passes(capacity, runs.gradient)
         self._reference_passes: GradientPasses | None = None
+        self._teachers: Passes | None = None
         to_sgd = (
             *(runs.weights, self.bank.halves, runs.momentum, runs.gradient, self._schedules),
             *(self._settings, runs.cursor, self._overflow, shape.size, update.BLOCK),
@@ -70,12 +74,20 @@ class Crew:
             self._reference_passes = self._gradient_passes(capacity, gradients)
         return self._reference_passes
 
+    def teachers(self) -> Passes:
+        """Eval mode through frozen copies of the networks."""
+        if self._teachers is None:
+            bank = Bank(self.bank.shape, torch.zeros_like(self.bank.weights))
+            self._teachers = Passes(bank, self.tiles, len(bank.weights), self.passes.capacity)
+        return self._teachers
+
     def start(self, step: FusedStep) -> None:
         """Set a slot going on the phase that its step has begun."""
         slot, training = step.slot, step.sgd.training
         self.members[slot] = Member(step, step.references)
         for place, value in (
             (self._custom[slot], step.custom),
+            (self._taught[slot], step.method.teacher),
             (self._steps[slot], step.load.steps),
             (self._schedules[slot], step.rates.data_ptr()),
             (self._settings[slot, 0], training.momentum),
@@ -92,6 +104,12 @@ class Crew:
             if member.references:
                 member.references.compute()
             member.step.assemble()
+        if any(member.step.method.teacher for member in members):
+            teachers = self.teachers()
+            teachers.images.copy_(self.passes.images)
+            torch.mul(self.passes.counts, self._taught, out=teachers.counts)
+            for launch in teachers.forward:
+                launch()
         for launch in self.passes.forward:
             launch()
         for step in (member.step for member in members if member.step.custom):
@@ -106,7 +124,10 @@ class Crew:
 
     def state(self) -> dict[str, Tensor]:
         bank = {name: getattr(self.bank, name) for name in ("halves", "running", "batches")}
-        return self.runs.carried() | bank | {"counts": self.passes.counts}
+        stored = {
+            f"stored logits {slot}": m.step.context.stored for slot, m in self.members.items()
+        }
+        return self.runs.carried() | bank | stored | {"counts": self.passes.counts}
 
     def seek_last(self) -> None:
         self.runs.cursor.copy_(torch.where(self.runs.cursor < 0, -1, self._steps - 1))

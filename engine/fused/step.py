@@ -39,7 +39,7 @@ class FusedStep(Step):
         super().__init__(network, method, pixels, training, runtime, loads, crew.runs[slot])
         crew.bank.adopt(slot, network.backbone, method.head is CosineHead)
         self.crew, self.slot = crew, slot
-        self.custom = type(method).loss is not Method.loss
+        self.custom = method.has_own_loss
         self.images, self.targets = self.buffers(
             crew.passes, slot, self.load.batch_size, bool(method.mixup)
         )
@@ -48,6 +48,8 @@ class FusedStep(Step):
 
     def begin_phase(self, plan: PhasePlan) -> None:
         super().begin_phase(plan)
+        if self.method.teacher:
+            self.crew.teachers().bank.copy(self.slot, self.crew.bank)
         self.references = References(self, plan) if plan.load.references else None
 
     def evaluator(self, most: int, count: int) -> tuple[Tensor, Callable[[], Tensor]]:
@@ -72,8 +74,12 @@ class FusedStep(Step):
             return passes.scratch[name][each, : len(targets)]
 
         inputs = [part(name).detach().requires_grad_() for name in ("logits", "features")]
-        loss = self.loss(inputs[0], inputs[1], targets)
+        teacher = None
+        if self.method.teacher:
+            teacher = self.crew.teachers().scratch["logits"][each, : len(targets)]
+        loss = self.loss(inputs[0], inputs[1], targets, teacher)
         slopes = torch.autograd.grad(loss, inputs, self.sgd.scale, materialize_grads=True)
+        self.context.store(inputs[0])
         part("slopes").copy_(slopes[0])
         part("feature slopes").copy_(slopes[1])
         part("losses")[0].copy_(loss.detach())

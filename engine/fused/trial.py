@@ -29,7 +29,10 @@ def disagreement(schedule: Schedule, pixels: Pixels, runtime: Runtime) -> str | 
     [seat] = open_seats(runtime.device, shape, plan.load.batch_size, 1)
 
     def gradients(lane: Lane, precision: str) -> dict[str, Tensor]:
-        network, exact = schedule.network(pixels.classes), replace(runtime, precision=precision)
+        network, exact = (
+            schedule.network(pixels.shape, pixels.classes),
+            replace(runtime, precision=precision),
+        )
         step = lane.take(network, schedule.method, pixels, schedule.training, exact, [plan.load])
         step.begin_phase(plan)
         step.sgd.scale.clamp_(max=SAFE_SCALE)

@@ -1,35 +1,62 @@
-"""The paper's methods, one a file."""
+"""The built-in methods, one a file."""
 
-from fastgcil.engine.errors import require_choice
+from dataclasses import fields
+
+from fastgcil.engine.errors import InputError, require_choice, require_whole
+from fastgcil.engine.memory import MemoryPolicy
 from fastgcil.engine.methods.base import Method
 from fastgcil.engine.methods.cn import CN
+from fastgcil.engine.methods.derpp import DERpp
 from fastgcil.engine.methods.er import ER
+from fastgcil.engine.methods.er_ace import ERACE
+from fastgcil.engine.methods.er_reservoir import ERReservoir
 from fastgcil.engine.methods.finetune import Finetune
 from fastgcil.engine.methods.full import Full
 from fastgcil.engine.methods.gem import GEM
+from fastgcil.engine.methods.icarl import ICaRL
+from fastgcil.engine.methods.lwf import LwF
 from fastgcil.engine.methods.mixup import MixupOnly
 from fastgcil.engine.methods.remix import ReMix
 from fastgcil.engine.methods.remix_v1 import ReMixV1
 from fastgcil.engine.methods.remix_v2 import ReMixV2
+from fastgcil.engine.plan import Mixup
 
-METHODS = {
-    method.name: method
-    for method in (
-        Finetune(),
-        ER(),
-        ReMix(),
-        ReMixV1(),
-        ReMixV2(),
-        MixupOnly(),
-        CN(),
-        GEM(),
-        Full(),
-    )
-}
+_OF_THE_PAPER = Finetune(), ER(), ReMix(), ReMixV1(), ReMixV2(), MixupOnly(), CN(), GEM(), Full()
+_OTHERS = ERReservoir(), DERpp(), ERACE(), LwF(), ICaRL()
+METHODS: dict[str, Method] = {method.name: method for method in (*_OF_THE_PAPER, *_OTHERS)}
 
 
-def as_method(method: str | Method) -> Method:
-    if isinstance(method, Method):
-        return method
-    require_choice("method", method, METHODS)
-    return METHODS[method]
+def as_method(method: str | Method | type[Method]) -> Method:
+    """From a built-in's name, a class or an instance, with its declaration checked."""
+    if isinstance(method, str):
+        require_choice("method", method, METHODS)
+        return METHODS[method]
+    kind = method if isinstance(method, type) else type(method)
+    if not issubclass(kind, Method):
+        raise InputError(f"A method is a name or a subclass of fg.Method, not {method!r}.")
+    _require_fields(kind)
+    if isinstance(method, type):
+        try:
+            method = method()  # type: ignore[call-arg]
+        except TypeError as error:
+            raise InputError(f"Each field of {kind.__name__} needs a default: {error}") from error
+    require_whole(f"replay of {method.name}", method.replay, 0, 16)
+    if not isinstance(method.memory, MemoryPolicy):
+        raise InputError(f"memory of {method.name} must be a policy, such as fg.Herding(20).")
+    if not isinstance(method.mixup, Mixup | None):
+        raise InputError(f"mixup of {method.name} must be None or such as fg.Mixup(alpha=1.0).")
+    return method
+
+
+def _require_fields(kind: type[Method]) -> None:
+    """Python would silently keep the parent's value of a field that is set in any other way."""
+    names = {field.name for field in fields(kind)}
+    for each in kind.__mro__:
+        annotated = each.__annotations__ if issubclass(each, Method) else {}
+        if annotated and "__dataclass_fields__" not in vars(each):
+            raise InputError(f"{each.__name__} needs @dataclass(frozen=True) above it.")
+        for name in sorted(names & {*vars(each)} - {*annotated}):
+            raise InputError(
+                f"{each.__name__}.{name} has no effect without a type: write `{name}: TYPE = ...`, "
+                "under @dataclass(frozen=True)."
+            )

@@ -1,27 +1,97 @@
 """A backbone and a head, with initial weights that a seed fixes."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
-from fastgcil.engine.models.heads import Head
+from fastgcil.engine.errors import InputError
+from fastgcil.engine.models.heads import Head, LinearHead
 from fastgcil.engine.models.resnet import ResNet
+from fastgcil.engine.models.resnet18 import resnet18
 from fastgcil.engine.seeds import generator
+from fastgcil.engine.train.settings import Model
 
 # Finite, because a soft target of zero times minus infinity is NaN.
 UNSEEN_LOGIT = -1e4
 
 
 class Network(nn.Module):
-    def __init__(self, depth: int, head: type[Head], classes: int, seed: int) -> None:
+    backbone: nn.Module
+    head: nn.Module
+    layout = torch.channels_last
+    width = ResNet.width  # Of the features. `fit` finds a user's model's.
+
+    def __init__(
+        self, depth: int, head: type[Head], classes: int, seed: int, model: Model = "resnet"
+    ) -> None:
         super().__init__()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(generator(seed, "weights").integers(1 << 63)))
-            self.backbone = ResNet(depth, head.rectified_features)
-            self.head = head(self.backbone.width, classes)
+            if model == "resnet":
+                self.backbone = ResNet(depth, head.rectified_features)
+                self.head = head(ResNet.width, classes)
+            else:
+                self._take(resnet18 if isinstance(model, str) else model, head, classes)
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.head(self.backbone(images))
         return logits
+
+    def _take(self, build: Callable[[int], object], head: type[Head], classes: int) -> None:
+        model = build(classes)
+        own = getattr(model, "head", None)
+        if not (
+            isinstance(model, nn.Module)
+            and isinstance(own, nn.Module)
+            and callable(getattr(model, "features", None))
+        ):
+            raise InputError(
+                "A model is an nn.Module with `features`, from images to vectors, and a module "
+                f"`head`, from those to logits. {type(model).__name__} is not."
+            )
+        if head is not LinearHead:
+            if not isinstance(own, nn.Linear):
+                raise InputError(f"{head.__name__} can only take the place of an nn.Linear head.")
+            own = head(own.in_features, classes)
+        model.head = nn.Identity()
+        self.backbone, self.head = Features(model), own
+
+    def fit(self, shape: tuple[int, int], classes: int) -> "Network":
+        """Try a user's model on two blank images. It keeps channels last if it can."""
+        if isinstance(self.backbone, ResNet):
+            return self
+        images = torch.zeros(2, 3, *shape).to(memory_format=self.layout)
+        try:
+            with torch.no_grad():
+                features = self.eval().backbone(images)
+                shapes = [list(features.shape), list(self.head(features).shape)]
+        except (RuntimeError, AssertionError, ValueError) as error:
+            if self.layout == torch.channels_last:  # `view` needs the other order.
+                self.layout = torch.contiguous_format
+                return self.fit(shape, classes)
+            raise InputError(f"The model fails on images {list(images.shape)}: {error}") from error
+        if len(shapes[0]) != 2 or shapes[1] != [2, classes]:
+            raise InputError(
+                f"For 2 images the model gives features {shapes[0]} and logits {shapes[1]}. They "
+                f"must be [2, width] and [2, {classes}]."
+            )
+        if {parameter.dtype for parameter in self.parameters()} != {torch.float32}:
+            raise InputError("The model's parameters must be float32; --precision does the rest.")
+        self.width = shapes[0][1]
+        return self.train()
+
+
+class Features(nn.Module):
+    """A user's model without its head. It stays whole, so that its own `train` is called."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        features: Tensor = self.model.features(images)  # type: ignore[operator]
+        return features
 
 
 def mask_unseen(logits: Tensor, seen: Tensor) -> Tensor:

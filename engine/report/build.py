@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fastgcil.engine.errors import require_choice
 from fastgcil.engine.files import PathLike, write_text
 from fastgcil.engine.report import formats, paper, tables
 from fastgcil.engine.report.results import Results
@@ -13,8 +14,10 @@ _TABLES = {
     "forgetting": (tables.class_groups, [*_FORMATS]),
     "differences": (tables.differences, [*_FORMATS]),
     "classes": (tables.classes, ["csv"]),
+    "follow-up": (tables.follow_up, [*_FORMATS]),
     "table1": (tables.summary, [*_FORMATS]),
 }
+_OPTIONAL = ("follow-up", "table1")  # Only in folders that have such runs.
 _FIGURES = {
     "accuracy": ["png", "pdf"],
     "figure2": ["png", "pdf"],
@@ -30,13 +33,20 @@ OUTPUTS = (
 def report(folder: PathLike) -> Results:
     """Write the tables and figures into a run folder, which may be partial or in use."""
     results = Results.read(Path(folder).expanduser())
-    for name, (make, endings) in _TABLES.items():
-        if shown := paper.table1(results) if name == "table1" else results:
-            table = make(shown)
+    for name, (_, endings) in _TABLES.items():
+        table = make_table(results, name)
+        if table.rows or name not in _OPTIONAL or (results.root / f"{name}.csv").exists():
             for ending in endings:
                 write_text(results.root / f"{name}.{ending}", _FORMATS[ending](table))
     draw_figures(results)
     return results
+
+
+def make_table(results: Results, name: str) -> tables.Table:
+    require_choice("table", name, _TABLES)
+    if name == "table1":
+        results = paper.table1(results) or Results(results.root, results.manifest, [])
+    return _TABLES[name][0](results)
 
 
 def draw_figures(results: Results) -> None:

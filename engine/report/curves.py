@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from fastgcil.engine.distributions import WEIGHTINGS
@@ -9,18 +10,29 @@ from fastgcil.engine.report import style
 from fastgcil.engine.report.results import Results
 
 PANELS_A_ROW = 3
+MOST_PANELS = 12
+MOST_LINES = 15
 
 
 def draw(results: Results, *paths: Path) -> None:
     scenarios = results.scenarios
     names = [name for name in dict.fromkeys([*WEIGHTINGS, *scenarios]) if name in scenarios]
+    means: dict[str, list[float]] = {}
+    for cell in results.cells:
+        means.setdefault(cell.method, []).append(cell.accuracies.mean())
+    best = sorted(means, key=lambda method: -np.mean(means[method]))[:MOST_LINES]
+    parts = [f"the best {MOST_LINES} of {len(means)} lines"] * (len(means) > MOST_LINES)
+    parts += [f"the first {MOST_PANELS} of {len(names)} panels"] * (len(names) > MOST_PANELS)
+    names = names[:MOST_PANELS]
     columns, rows = min(len(names), PANELS_A_ROW), -(-len(names) // PANELS_A_ROW)
-    styles = style.line_styles(list(results.manifest["methods"]))
-    with style.figure(max(5, 3.3 * columns), 0.8 + 2.8 * rows, *paths) as figure:
+    styles = style.line_styles([method for method in results.manifest["methods"] if method in best])
+    width = max(5, 3.3 * columns)
+    across = max(1, min(3 * columns, int(width / (0.6 + 0.07 * max(map(len, best))))))
+    with style.figure(width, 0.6 + 2.8 * rows + 0.2 * -(-len(best) // across), *paths) as figure:
         panels = figure.subplots(rows, columns, sharey=True, squeeze=False)
         lines = {}
         for panel, name in zip(panels.flat, names, strict=False):
-            for cell in scenarios[name]:
+            for cell in (cell for cell in scenarios[name] if cell.method in styles):
                 table, look = cell.accuracies, styles[cell.method]
                 phases, mean = range(1, cell.phases + 1), table.mean(0)
                 [lines[cell.method]] = panel.plot(
@@ -34,7 +46,10 @@ def draw(results: Results, *paths: Path) -> None:
             seeds = sorted({len(cell.runs) for cell in scenarios[name]})
             count = f"{seeds[0]}–{seeds[-1]}" if len(seeds) > 1 else str(seeds[0])
             state = "" if all(cell.finished for cell in scenarios[name]) else ", unfinished"
-            panel.set(title=f"{name} ({count} seed{'s' * (count != '1')}{state})", xlabel="Phase")
+            panel.set(
+                title=f"{name.replace('@', chr(10))} ({count} seed{'s' * (count != '1')}{state})",
+                xlabel="Phase",
+            )
             panel.xaxis.set_major_locator(
                 MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])
             )
@@ -44,6 +59,8 @@ def draw(results: Results, *paths: Path) -> None:
         for panel in panels[:, 0]:
             panel.set_ylabel("Top-1 accuracy (%)")
         panels[0, 0].set_ylim(0, min(100, panels[0, 0].get_ylim()[1]))
-        figure.suptitle(f"{results.data}: mean ± standard deviation", fontsize=10)
+        figure.suptitle(
+            "\n".join([f"{results.data}: mean ± standard deviation", *parts]), fontsize=10
+        )
         handles = [lines[method] for method in styles if method in lines]
-        figure.legend(handles=handles, loc="outside lower center", ncols=3 * columns)
+        figure.legend(handles=handles, loc="outside lower center", ncols=across)

@@ -4,13 +4,15 @@ import csv
 import io
 import math
 import re
+from functools import cache
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
 from fastgcil.engine.report.metrics import Spread
-from fastgcil.engine.report.tables import Table, Value
+from fastgcil.engine.report.tables import Exact, Table, Value
 
 _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -40,7 +42,11 @@ def markdown(table: Table) -> str:
         return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", text)
 
     rule = ["---:" if numeric else "---" for numeric in _numeric(table)]
-    lines = [table.columns, rule, *([escaped(_text(value)) for value in row] for row in table.rows)]
+    lines = [
+        [*map(escaped, table.columns)],
+        rule,
+        *([escaped(_text(value)) for value in row] for row in table.rows),
+    ]
     grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     return "\n\n".join([escaped(_caption(table)), grid, *map(escaped, table.notes)]) + "\n"
 
@@ -72,26 +78,35 @@ def latex(table: Table) -> str:
     )
 
 
-def comma_separated(table: Table) -> str:
-    """Numbers in full, a spread as two columns, and the data's name on every line."""
+def flat(table: Table) -> list[list[Any]]:
+    """The header and the lines: a spread as two columns, and the data's name on every line."""
 
-    def fields(value: Value) -> list[object]:
+    def fields(value: Value) -> tuple[object, ...]:
         if isinstance(value, Spread):
-            return fields(value.mean) + fields(value.std)
-        if isinstance(value, str):  # A spreadsheet would run it as a formula.
-            return ["'" + value if re.match(r"\s*[=+@-](?!\d+$)", value) else value]
-        return ["" if math.isnan(value) else value]
+            return value.mean, value.std
+        return (value.value if isinstance(value, Exact) else value,)
 
     header = []
     for i, column in enumerate(table.columns):
         name = column.replace("'s", "").replace(" ", "_")
         spread = table.rows and isinstance(table.rows[0][i], Spread)
         header += [name, f"{name}_std"] if spread else [name]
+    lines = ([f for value in (*row, table.data) for f in fields(value)] for row in table.rows)
+    return [[*header, "data"], *lines]
+
+
+def comma_separated(table: Table) -> str:
+    """With numbers in full."""
+
+    @cache
+    def as_text(value: str) -> str:
+        """A spreadsheet would run it as a formula."""
+        return "'" + value if re.match(r"\s*[=+@-](?!\d+$)", value) else value
+
     page = io.StringIO()
-    writer = csv.writer(page, lineterminator="\n")
-    writer.writerow([*header, "data"])
-    writer.writerows(
-        [f for value in (*row, table.data) for f in fields(value)] for row in table.rows
+    csv.writer(page, lineterminator="\n").writerows(
+        [as_text(x) if isinstance(x, str) else x if x == x else "" for x in line]
+        for line in flat(table)
     )
     return page.getvalue()
 
@@ -109,6 +124,8 @@ def _numeric(table: Table) -> list[bool]:
 def _text(value: Value) -> str:
     if isinstance(value, Spread):
         return _text(value.mean) + ("" if math.isnan(value.std) else f" ± {value.std:.2f}")
+    if isinstance(value, Exact):
+        return "–" if value.value is None else _text(str(value.value))
     if isinstance(value, float):
         return "–" if math.isnan(value) else f"{value:.2f}"
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(value))

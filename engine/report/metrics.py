@@ -22,10 +22,16 @@ class Spread:
     @classmethod
     def of(cls, values: ArrayLike) -> "Spread":
         """Of those values that are defined."""
-        array = np.asarray(values, np.float64)
-        array = array[~np.isnan(array)]
-        std = float(array.std(ddof=1)) if len(array) > 1 else math.nan
-        return cls(float(array.mean()) if len(array) else math.nan, std, len(array))
+        return cls.by_column(np.reshape(np.asarray(values, np.float64), (-1, 1)))[0]
+
+    @classmethod
+    def by_column(cls, table: Floats) -> list["Spread"]:
+        counts = np.count_nonzero(~np.isnan(table), axis=0)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            means = np.nansum(table, 0) / counts
+            squares = np.nansum((table - means) ** 2, 0)
+            deviations = np.where(counts > 1, np.sqrt(squares / (counts - 1)), np.nan)
+        return list(map(cls, means.tolist(), deviations.tolist(), counts.tolist()))
 
     def interval(self) -> tuple[float, float]:
         """Student's 95% confidence interval of the mean."""
@@ -45,6 +51,12 @@ def class_accuracies(phases: list[PhaseRecord], test_counts: list[int]) -> Float
 def forgetting(accuracies: Floats) -> Floats:
     """For each class, its best accuracy before the last phase less its accuracy after it."""
     return np.asarray(np.fmax.reduce(accuracies[:-1], axis=0, initial=np.nan) - accuracies[-1])
+
+
+def nested_accuracy(phases: list[PhaseRecord], test_counts: list[int]) -> float:
+    """The last model's accuracy on the classes seen by each phase, averaged over the phases."""
+    seen = np.cumsum([phase.class_counts for phase in phases], 0) > 0
+    return float(np.mean(100 * (seen @ phases[-1].correct) / (seen @ test_counts)))
 
 
 def by_frequency(phases: list[PhaseRecord], accuracies: Floats) -> list[float]:

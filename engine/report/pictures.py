@@ -17,6 +17,7 @@ from fastgcil.engine.report.results import Results
 
 GAP = 2  # White pixels between images.
 LONGEST_NAME = 14
+MOST_STREAMS = 6
 
 
 def draw_streams(results: Results, path: Path) -> None:
@@ -26,7 +27,7 @@ def draw_streams(results: Results, path: Path) -> None:
             (run for cell in cells for run in cell.runs),
             key=lambda run: (len(run.phases), -run.seed),
         )
-        for cells in results.scenarios.values()
+        for cells in list(results.scenarios.values())[:MOST_STREAMS]
     ]
     counts = [np.array([phase.class_counts for phase in run.phases]).T for run in runs]
     scale = LogNorm(1, max(2, *(table.max() for table in counts)))
@@ -42,7 +43,9 @@ def draw_streams(results: Results, path: Path) -> None:
                 interpolation="nearest",
                 extent=extent,
             )
-            panel.set(title=f"{run.scenario}, seed {run.seed}", xlabel="Phase")
+            panel.set(
+                title=f"{run.scenario.replace('@', chr(10))}, seed {run.seed}", xlabel="Phase"
+            )
             for axis in (panel.xaxis, panel.yaxis):
                 axis.set_major_locator(
                     MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])

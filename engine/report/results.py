@@ -1,13 +1,17 @@
 """A run folder's records, grouped for comparison."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastgcil.engine.records import RECORD, RunRecord, read_manifest, read_record
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Cell:
     def phases(self) -> int:
         return min(len(run.phases) for run in self.runs)
 
-    @property
+    @cached_property
     def accuracies(self) -> NDArray[np.float64]:
         """In percent: [runs, phases]."""
         return np.array([[p.accuracy for p in run.phases[: self.phases]] for run in self.runs])
@@ -73,7 +77,7 @@ class Results:
     def failed(self) -> list[RunRecord]:
         return [run for run in self.runs if run.failure]
 
-    @property
+    @cached_property
     def cells(self) -> list[Cell]:
         groups: dict[tuple[str, str], list[RunRecord]] = {}
         for run in self.runs:
@@ -91,11 +95,36 @@ class Results:
             groups.setdefault(cell.scenario, []).append(cell)
         return groups
 
+    @cached_property
+    def varied(self) -> list[str]:
+        """The settings that a grid has changed for any of the runs."""
+        places = dict.fromkeys((run.scenario, run.method) for run in self.runs)
+        return list(dict.fromkeys(key for place in places for key in self.settings(*place)))
+
+    def settings(self, scenario: str, method: str) -> dict[str, Any]:
+        """What a grid has changed for these two."""
+        entries = self.manifest["scenarios"][scenario], self.manifest["methods"][method]
+        return {key: value for entry in entries for key, value in entry["varied"].items()}
+
+    def training(self, method: str) -> dict[str, Any]:
+        changed = self.manifest["methods"][method]["settings"].get("training", {})
+        return dict(self.manifest["training"] | changed)
+
+    def frame(self, table: str = "results") -> "DataFrame":
+        """One of the CSV files of a report, by its name."""
+        from pandas import DataFrame
+
+        from fastgcil.engine.report import build, formats
+
+        header, *lines = formats.flat(build.make_table(self, table))
+        return DataFrame(lines, columns=header)
+
     def __str__(self) -> str:
         from fastgcil.engine.report import formats, tables
 
         shown = (
             tables.summary(self),
+            tables.follow_up(self),
             tables.class_groups(self),
             tables.differences(self, leaders_only=True),
         )

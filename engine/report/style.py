@@ -29,6 +29,11 @@ _LINES = {
     "er": ("ER", BLUE, "s", "-"),
     "cn": ("CN", SKY, "D", "--"),
     "gem": ("GEM", GREEN, "^", "-"),
+    "er-reservoir": ("ER-reservoir", BLUE, "d", ":"),
+    "derpp": ("DER++", ORANGE, "X", "-"),
+    "er-ace": ("ER-ACE", SKY, "h", "-."),
+    "lwf": ("LwF", PINK, "p", "--"),
+    "icarl": ("iCaRL", GREEN, "*", ":"),
     "finetune": ("Finetune", "#777777", "v", ":"),
     "full": ("Full", "#000000", "x", "--"),
 }
@@ -45,7 +50,7 @@ _SETTINGS: Any = {
 
 def line_styles(methods: list[str]) -> dict[str, dict[str, Any]]:
     """A built-in method looks the same in every figure."""
-    spare = zip(cycle([PINK, ORANGE, SKY, GREEN, BLUE]), cycle("*hXpd1"), cycle(["-.", "-"]))
+    spare = zip(cycle([PINK, ORANGE, SKY, GREEN, BLUE]), cycle("os^Dv<>"), cycle(["-.", "--"]))
     keys = ("label", "color", "marker", "linestyle")
     return {m: dict(zip(keys, _LINES.get(m) or (m, *next(spare)), strict=True)) for m in methods}
 

@@ -1,7 +1,9 @@
 """What each table holds. `formats` writes them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
+from functools import cache
+from itertools import combinations, product
 
 import numpy as np
 
@@ -9,7 +11,17 @@ from fastgcil.engine.report import metrics, paper
 from fastgcil.engine.report.metrics import Spread
 from fastgcil.engine.report.results import Cell, Results
 
-Value = str | int | float | Spread
+ALL_PAIRS_UP_TO = 20  # Lines of one scenario.
+
+
+@dataclass(frozen=True)
+class Exact:
+    """A setting: it is shown as it was given. None, for a run that the grid didn't change so."""
+
+    value: bool | int | float | str | None
+
+
+Value = str | int | float | Spread | Exact
 
 
 @dataclass(frozen=True)
@@ -35,7 +47,7 @@ def phases(results: Results) -> Table:
             rows.append(
                 [*place, *sizes, phase.accuracy, phase.loss, phase.exemplars, int(run.finished)]
             )
-    return Table("Accuracy by phase", results.data, columns.split(), rows)
+    return _grouped(results, "Accuracy by phase", columns.split(), rows)
 
 
 def summary(results: Results) -> Table:
@@ -51,7 +63,25 @@ def summary(results: Results) -> Table:
         columns.append("paper's mean")
         rows = [[*row, theirs] for row, theirs in zip(rows, papers, strict=True)]
     title = "Top-1 accuracy in percent, mean ± standard deviation over seeds"
-    return Table(title, results.data, columns, rows, _notes(results))
+    return _grouped(results, title, columns, rows, _notes(results))
+
+
+def follow_up(results: Results) -> Table:
+    """The figure of the later benchmark GCIL-CIFAR-100, for finished runs with no class mask."""
+    counts = results.manifest["data"]["test_counts"]
+    rows: list[list[Value]] = [
+        [
+            *_place(cell),
+            Spread.of([metrics.nested_accuracy(run.phases, counts) for run in cell.runs]),
+        ]
+        for cell in results.cells
+        if cell.finished and not results.training(cell.method)["masked"]
+    ]
+    title = (
+        "The follow-up benchmark's metric, which doesn't compare with Mi et al.'s: the last "
+        "model's accuracy in percent, averaged over each phase's test set"
+    )
+    return _grouped(results, title, ["scenario", "method", "seeds", "nested accuracy"], rows)
 
 
 def class_groups(results: Results) -> Table:
@@ -67,18 +97,18 @@ def class_groups(results: Results) -> Table:
         rows.append([*_place(cell), *map(Spread.of, np.transpose(measures))])
     columns = ["scenario", "method", "seeds", "forgetting", "rare", "middling", "frequent"]
     title = "Forgetting, and final accuracy by how often a class came, in percent"
-    return Table(title, results.data, columns, rows, _notes(results, failures=False))
+    return _grouped(results, title, columns, rows, _notes(results, failures=False))
 
 
 def classes(results: Results) -> Table:
     rows: list[list[Value]] = []
     for cell in results.cells:
         tables = _class_accuracies(results, cell)
-        final = np.transpose([table[-1] for table in tables])
-        forgotten = np.transpose([metrics.forgetting(table) for table in tables])
+        final = Spread.by_column(np.array([table[-1] for table in tables]))
+        forgotten = Spread.by_column(np.array([metrics.forgetting(table) for table in tables]))
+        start: list[Value] = [*_place(cell), cell.phases]
         for label, name in enumerate(results.manifest["data"]["class_names"]):
-            measures = Spread.of(final[label]), Spread.of(forgotten[label])
-            rows.append([*_place(cell), cell.phases, label, name, *measures])
+            rows.append([*start, label, name, final[label], forgotten[label]])
     columns = [
         "scenario",
         "method",
@@ -89,7 +119,7 @@ def classes(results: Results) -> Table:
         "final accuracy",
         "forgetting",
     ]
-    return Table("Accuracy and forgetting by class", results.data, columns, rows)
+    return _grouped(results, "Accuracy and forgetting by class", columns, rows)
 
 
 def differences(results: Results, leaders_only: bool = False) -> Table:
@@ -104,18 +134,42 @@ def differences(results: Results, leaders_only: bool = False) -> Table:
             if cell.finished
         }
         ranking = sorted(means, key=lambda method: -np.mean(list(means[method].values())))
-        for ahead, behind in combinations(ranking, 2):
+        every = not leaders_only and len(ranking) <= ALL_PAIRS_UP_TO
+        for ahead, behind in (
+            combinations(ranking, 2) if every else product(ranking[:1], ranking[1:])
+        ):
             gaps = [
                 means[ahead][seed] - mean
                 for seed, mean in means[behind].items()
                 if seed in means[ahead]
             ]
-            if gaps and (ahead == ranking[0] or not leaders_only):
+            if gaps:
                 gap = Spread.of(gaps)
                 rows.append([scenario, ahead, behind, gap.count, gap.mean, *gap.interval()])
     columns = ["scenario", "method", "against", "seeds", "difference", "low", "high"]
     title = "Paired differences in mean accuracy, in points, with 95% confidence intervals"
     return Table(title, results.data, columns, rows)
+
+
+def _grouped(
+    results: Results,
+    title: str,
+    columns: list[str],
+    rows: list[list[Value]],
+    notes: Sequence[str] = (),
+) -> Table:
+    """Rows begin with a scenario and a method. Each varied setting gets a column after them."""
+    manifest, taken = results.manifest, {*columns, "data"}
+
+    @cache
+    def start(scenario: str, method: str) -> list[Value]:
+        settings = results.settings(scenario, method)
+        bases = manifest["scenarios"][scenario]["base"], manifest["methods"][method]["base"]
+        return [*bases, *(Exact(settings.get(key)) for key in results.varied)]
+
+    names = [f"{key} setting" if key in taken else key for key in results.varied]
+    rows = [[*start(*row[:2]), *row[2:]] for row in rows]
+    return Table(title, results.data, [*columns[:2], *names, *columns[2:]], rows, list(notes))
 
 
 def _place(cell: Cell) -> list[Value]:
@@ -131,22 +185,21 @@ def _paper(results: Results, cell: Cell) -> float:
     manifest = results.manifest
     parts = manifest["data"], manifest["scenarios"][cell.scenario], manifest["methods"][cell.method]
     comparable = cell.finished and all(part["as_paper"] for part in parts)
-    return paper.TABLE1.get(cell.method, np.nan) if comparable else np.nan
+    return paper.TABLE1.get(parts[2]["base"], np.nan) if comparable else np.nan
 
 
 def _notes(results: Results, failures: bool = True) -> list[str]:
     notes = [
         f"FAILED and left out: {run.label}, {run.failure}." for run in results.failed if failures
     ]
+    waiting: dict[tuple[str, str], list[str]] = {}
+    for run in results.runs:
+        if not (run.finished or run.failure):
+            waiting.setdefault((run.scenario, run.method), []).append(str(run.seed))
     for cell in results.cells:
         name, planned = f"{cell.method} on {cell.scenario}", cell.runs[0].planned_phases
         if not cell.finished:
             notes.append(f"Unfinished: {name} covers {cell.phases} of {planned} phases.")
-        elif waiting := [
-            str(run.seed)
-            for run in results.runs
-            if (run.scenario, run.method) == (cell.scenario, cell.method)
-            and not (run.finished or run.failure)
-        ]:
-            notes.append(f"Unfinished and left out: {name}, seed {', '.join(waiting)}.")
+        elif seeds := waiting.get((cell.scenario, cell.method)):
+            notes.append(f"Unfinished and left out: {name}, seed {', '.join(seeds)}.")
     return notes if notes or results.cells else ["No run has finished a phase yet."]

@@ -21,25 +21,29 @@ MAX_PIXELS_A_BATCH = 1 << 26  # Offsets within a layer have 32 bits.
 
 
 def obstacle(
-    method: Method, training: Training, store: Store, device: torch.device, precision: str
+    method: Method, training: Training, store: Store, device: str, precision: str
 ) -> str | None:
     """Why the fused engine can't run this, if it can't."""
     height, width = store.shape
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+    if device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         return "it needs a GPU"
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        return "it needs a GPU of compute capability 8.0 or more"
     if precision != "fp16":
         return f"it computes in fp16, not {precision}"
+    if training.model != "resnet":
+        return 'its kernels are for the model "resnet" alone'
     if method.head not in (LinearHead, CosineHead):
         return f"it has no kernel for the head of {method.name}"
     if height % 4 or width % 4:
         return f"it needs sides that are multiples of 4, not {height}×{width}"
     if store.classes > MAX_CLASSES:
         return f"it takes up to {MAX_CLASSES:,} classes"
-    if training.batch_size * height * width > MAX_PIXELS_A_BATCH:
+    if (1 + method.replay) * training.batch_size * height * width > MAX_PIXELS_A_BATCH:
         return f"it takes up to {MAX_PIXELS_A_BATCH:,} pixels in a batch"
     return None
+
+
+def refusal(against: str) -> InputError:
+    return InputError(f"The fused engine can't be used: {against}. Use --engine torch.")
 
 
 @dataclass
@@ -60,13 +64,18 @@ class Engines:
             return "torch", "it began the run"
         card = device_name(runtime.device)
         against = obstacle(
-            schedule.method, schedule.training, self.train, runtime.device, runtime.precision
+            schedule.method, schedule.training, self.train, runtime.device.type, runtime.precision
         )
+        if runtime.device.type == "cuda" and torch.cuda.get_device_capability(runtime.device) < (
+            8,
+            0,
+        ):
+            against = "it needs a GPU of compute capability 8.0 or more"
         if self.asked == "auto" and not earlier and (card, depth) not in PASSED:
             against = against or f"it has not passed its checks on {card} at depth {depth}"
         against = against or self._trial(schedule)
         if against and self.asked == "fused":
-            raise InputError(f"The fused engine can't be used: {against}. Use --engine torch.")
+            raise refusal(against)
         if against:
             return "torch", f"not fused, because {against}"
         why = (

@@ -1,28 +1,33 @@
 """The run folder, which is a sweep's only state."""
 
+import copy
 import json
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 from xxhash import xxh3_128
 
 from fastgcil.engine import records
+from fastgcil.engine.claims import LOCK, is_claimed
 from fastgcil.engine.errors import InputError
 from fastgcil.engine.files import PARTIAL, replacing, write_json
 from fastgcil.engine.records import CHECKPOINT, MANIFEST, RECORD, RunRecord
-from fastgcil.engine.report.build import OUTPUTS
+from fastgcil.engine.report.build import OUTPUTS, report
+from fastgcil.engine.report.results import Results
+from fastgcil.engine.rows import Labels
 from fastgcil.engine.stream import Stream
 from fastgcil.engine.sweep.describe import differences
 
 
 class RunFolder:
-    """Get one from `RunFolder.locked`."""
+    """Several processes may work in one. A run is its claimant's, and the rest is under a lock."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -31,37 +36,30 @@ class RunFolder:
     @classmethod
     @contextmanager
     def locked(cls, root: Path) -> Iterator["RunFolder"]:
-        """The system drops the lock when its process ends, however that happens."""
+        """For changing the manifest, the streams or the report."""
         if root.exists() and not root.is_dir():
             raise InputError(f"{root} is a file. Choose a folder for --out.")
-        if not (root / MANIFEST).exists():
-            for name in ("runs", "streams", *OUTPUTS):
-                if (root / name).exists():
-                    raise InputError(
-                        f"{root} is not a run folder, and a sweep would overwrite its {name}. "
-                        "Choose another --out."
-                    )
-        root.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(root / ".lock").acquire(timeout=0)
-        except Timeout as error:
+        found = [name for name in ("runs", "streams", "slurm", *OUTPUTS) if (root / name).exists()]
+        if found and not (root / MANIFEST).exists():
             raise InputError(
-                f"{root} is in use by another process. Wait for it, or choose another --out."
-            ) from error
-        with held:
-            for left_by_a_kill in root.glob(f"runs/*/*/*/.*{PARTIAL}"):
-                left_by_a_kill.unlink()
+                f"{root} is not a run folder, and a sweep would overwrite its {found[0]}. "
+                "Choose another --out."
+            )
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / LOCK):
             yield cls(root)
 
-    def admit(self, wanted: dict[str, Any]) -> None:
-        """Add a sweep's methods and scenarios, if nothing in it contradicts what is here."""
-        stored = self.manifest or wanted
+    def admit(self, wanted: dict[str, Any], phases: dict[str, int], seeds: list[int]) -> None:
+        """Add a sweep, if nothing in it contradicts a run that is here."""
+        stored = self.manifest or copy.deepcopy(wanted)
 
-        def require_same(what: str, old: dict[str, Any], new: dict[str, Any]) -> None:
+        def require_same(
+            what: str, old: dict[str, Any], new: dict[str, Any], more: str = ""
+        ) -> None:
             if found := differences(old, new):
                 raise InputError(
                     f"{self.root} holds {what} with {found[0]}, and this one has {found[1]}. "
-                    "Choose another --out."
+                    f"Choose another --out{more}."
                 )
 
         old, new = stored["data"], wanted["data"]
@@ -70,26 +68,59 @@ class RunFolder:
                 f"{self.root} holds a sweep on other data ({old['name']}): the images, labels or "
                 f"row order of {new['name']} differ from it. Choose another --out."
             )
+        if stored["training"] != wanted["training"] and not self._has_runs("*"):
+            stored |= {"training": wanted["training"], "methods": {}, "planned": []}
         for section in ("training", "runtime"):
             require_same("a sweep", stored[section], wanted[section])
-        for section in ("methods", "scenarios"):
-            for name, entry in wanted[section].items():
-                known = stored[section].setdefault(name, entry)
-                require_same(f"a sweep of {name}", known["settings"], entry["settings"])
+        for name, entry in wanted["scenarios"].items():
+            known = stored["scenarios"].setdefault(name, entry)
+            require_same(f"a sweep of {name}", known["settings"], entry["settings"])
+        for name, entry in wanted["methods"].items():
+            known, settings = stored["methods"].get(name, entry), entry["settings"]
+            if known["settings"] != settings and self._has_runs(name):
+                settings = _without_code(settings) if known.get("code_unknown") else settings
+                more = f", another name, or delete runs/*/{name} there"
+                require_same(f"a sweep of {name}", known["settings"], settings, more)
+            stored["methods"][name] = entry
+        grid = {"scenarios": phases, "methods": list(wanted["methods"]), "seeds": seeds}
+        stored["planned"] += [grid] * (grid not in stored["planned"])
         self.manifest = stored
         write_json(self.root / MANIFEST, stored, indent=1)
 
-    def stream(self, scenario: str, seed: int, sampled: Stream) -> Stream:
-        """The stream that runs here have used, which another NumPy might not draw again."""
-        path = self.root / "streams" / f"{scenario}-seed-{seed}.json"
-        if path.exists():
-            return Stream.load(path, sampled.labels)
-        sampled.save(path)
-        return sampled
+    def require_unchanged(self, wanted: dict[str, Any], method: str) -> None:
+        """A method that has no run yet may be defined anew while a worker waits in a queue."""
+        stored = records.read_manifest(self.root)
+        entries = (each["methods"].get(method, {}).get("settings") for each in (stored, wanted))
+        if stored["training"] != wanted["training"] or operator.ne(*entries):
+            raise InputError(f"A later sweep has changed what {method} means in {self.root}.")
+
+    def _has_runs(self, method: str) -> bool:
+        return any(
+            (folder / RECORD).exists() or (folder / CHECKPOINT).exists() or is_claimed(folder)
+            for folder in self.root.glob(f"runs/*/{method}/seed-*")
+        )
+
+    def keep_stream(self, scenario: str, seed: int, sampled: Stream) -> None:
+        """Unless runs here have used one, which another NumPy might not draw again."""
+        if not self._stream_path(scenario, seed).exists():
+            sampled.save(self._stream_path(scenario, seed))
+
+    def stream(self, scenario: str, seed: int, labels: Labels) -> Stream:
+        return Stream.load(self._stream_path(scenario, seed), labels)
+
+    def _stream_path(self, scenario: str, seed: int) -> Path:
+        return self.root / "streams" / f"{scenario}-seed-{seed}.json"
+
+    def report(self) -> Results:
+        """Under the lock, so that the last to write is the last that read."""
+        with self.locked(self.root):
+            return report(self.root)
 
     def resume(self, fresh: RunRecord) -> RunRecord:
-        """The run's record as far as it can be carried on."""
+        """The run's record as far as it can be carried on. The caller has claimed it."""
         folder = fresh.folder(self.root)
+        for left_by_a_kill in folder.glob(f".*{PARTIAL}"):
+            left_by_a_kill.unlink()
         if (folder / RECORD).exists():
             record = records.read_record(folder / RECORD)
             if record.finished or record.failure:
@@ -97,12 +128,12 @@ class RunFolder:
         if not (folder / CHECKPOINT).exists():
             return fresh
         # The checkpoint is written first, so after a kill it may be a phase ahead of the record.
-        record, _ = _read_checkpoint(folder / CHECKPOINT)
+        record, _ = read_checkpoint(folder / CHECKPOINT)
         self.save(record, None)
         return record
 
     def restore(self, record: RunRecord) -> dict[str, Tensor]:
-        return _read_checkpoint(record.folder(self.root) / CHECKPOINT)[1]
+        return read_checkpoint(record.folder(self.root) / CHECKPOINT)[1]
 
     def save(self, record: RunRecord, tensors: dict[str, Tensor] | None) -> None:
         folder, document = record.folder(self.root), record.to_document()
@@ -113,6 +144,16 @@ class RunFolder:
         write_json(folder / RECORD, document)
 
 
+def _without_code(settings: Any) -> Any:
+    """As format 1 had them."""
+    if not isinstance(settings, dict):
+        return settings
+    plain = {key: _without_code(value) for key, value in settings.items() if key != "code"}
+    if isinstance(plain.get("head"), dict):
+        plain["head"] = plain["head"]["kind"]
+    return plain
+
+
 def _digest(tensors: dict[str, Tensor]) -> str:
     digest = xxh3_128()
     for name in sorted(tensors):
@@ -120,7 +161,7 @@ def _digest(tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _read_checkpoint(path: Path) -> tuple[RunRecord, dict[str, Tensor]]:
+def read_checkpoint(path: Path) -> tuple[RunRecord, dict[str, Tensor]]:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}

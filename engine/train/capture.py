@@ -52,7 +52,9 @@ def capture(
     def changes(run: Callable[[], None], last: bool) -> dict[str, Tensor]:
         if last:
             step.seek_last()
-        run()
+        # Dropout draws the same masks in both.
+        with torch.random.fork_rng({tensor.device for tensor in start.values() if tensor.is_cuda}):
+            run()
         changed = {name: tensor.double() - start[name].double() for name, tensor in state.items()}
         restore()
         return changed

@@ -120,14 +120,19 @@ Job = Callable[[Lane], Iterator[int]]
 
 
 def share(lanes: Sequence[Lane], jobs: Iterable[Job]) -> Iterator[int]:
-    """Run the jobs, each on the next lane that falls free, and pass on their image counts."""
-    waiting = deque(jobs)
+    """Run the jobs, each on the next lane that falls free, and pass on their image counts.
+
+    A job is taken from `jobs` only then, so that it may be claimed at that moment.
+    """
+    waiting, exhausted = iter(jobs), False
     running: dict[Lane, Iterator[int]] = {}
-    while waiting or running:
+    while running or not exhausted:
         idle = True
         for lane in lanes:
-            if lane not in running and waiting:
-                running[lane] = waiting.popleft()(lane)
+            if lane not in running and not exhausted:
+                if job := next(waiting, None):
+                    running[lane] = job(lane)
+                exhausted = job is None
             if lane not in running or lane.backlog() >= 2:
                 continue
             with lane.active():

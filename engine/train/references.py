@@ -1,6 +1,6 @@
 """Reference gradients: one for each group of kept rows, at every step, several groups to a pass.
 
-A pass over G groups runs G copies of the network side by side (see `models/resnet.py`), so each
+A pass over G groups runs G copies of the ResNet side by side (see `models/resnet.py`), so each
 group has its own BatchNorm statistics and its own gradient, exactly as if it had run alone.
 """
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fastgcil.engine.devices import upload
+from fastgcil.engine.models.resnet import ResNet
 from fastgcil.engine.train.schedule import PhasePlan
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ GROUPS_A_PASS = {"cuda": 5, "cpu": 1}
 class ReferenceGradients:
     def __init__(self, step: "TorchStep", plan: PhasePlan) -> None:
         sizes, most = plan.load.references, GROUPS_A_PASS[step.runtime.device.type]
+        most = most if isinstance(step.network.backbone, ResNet) else 1
         self._plan = upload(plan.references, step.runtime.device)
         self._lines = sum(sizes)
         self._gradients = step.sgd.weights.new_zeros(len(sizes), len(step.sgd.weights))
@@ -39,10 +41,15 @@ class ReferenceGradients:
         for groups, size, destinations in self._passes:
             images, targets = step.pixels.buffers(groups * size, step.image_dtype, soft=False)
             step.pixels.assemble(self._plan, images, targets, first, step.cursor, self._lines)
-            gradients = _side_by_side(
-                step, images.unflatten(0, (groups, size)), targets.view(groups, size)
-            )
-            torch._foreach_copy_(destinations, [g.unflatten(0, (groups, -1)) for g in gradients])
+            if groups == 1:
+                features = step.features(images, step.network.backbone)
+                loss = step.loss(step.network.head(features), features, targets)
+                step.sgd.differentiate(loss, [view[0] for view in destinations])
+            else:
+                found = _side_by_side(
+                    step, images.unflatten(0, (groups, size)), targets.view(groups, size)
+                )
+                torch._foreach_copy_(destinations, [g.unflatten(0, (groups, -1)) for g in found])
             first += groups * size
         step.sgd.unscale(self._gradients)
         return self._gradients
@@ -82,13 +89,12 @@ def _side_by_side(step: "TorchStep", images: Tensor, targets: Tensor) -> tuple[T
     gradients = torch.autograd.grad(total, [*body.values(), *top.values()])
 
     # The running statistics end as if the groups had passed one by one, oldest first.
-    keep = 1 - (backbone.stem.norm.momentum or 0)
+    keep = 1 - (norms["stem.norm"].momentum or 0)
     decay = keep ** torch.arange(
         groups - 1, -1, -1, dtype=step.sgd.weights.dtype, device=wide.device
     )
     for name, own in statistics.items():
         backbone.get_buffer(name).addmv_(own.view(groups, -1).T, decay, beta=keep**groups)
-    if groups > 1:
-        counters = [backbone.get_buffer(f"{name}.num_batches_tracked") for name in norms]
-        torch._foreach_add_(counters, groups - 1)
+    counters = [backbone.get_buffer(f"{name}.num_batches_tracked") for name in norms]
+    torch._foreach_add_(counters, groups - 1)
     return gradients

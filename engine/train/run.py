@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from fastgcil.engine.data.store import Store
+from fastgcil.engine.errors import InputError
 from fastgcil.engine.models.network import Network
 from fastgcil.engine.pixels import Pixels, place
 from fastgcil.engine.records import PhaseRecord, RunRecord
+from fastgcil.engine.replay import NOWHERE, places_of
 from fastgcil.engine.rows import NO_ROWS, Rows
+from fastgcil.engine.seeds import generator
 from fastgcil.engine.train import evaluate
 from fastgcil.engine.train.lanes import Lane
 from fastgcil.engine.train.runtime import Runtime
@@ -23,6 +26,7 @@ from fastgcil.engine.train.schedule import Load, Schedule
 from fastgcil.engine.train.step import Step
 
 EXEMPLARS = "exemplars"
+LOGITS = "exemplar_logits"
 
 
 @dataclass(frozen=True)
@@ -43,20 +47,19 @@ class Run:
     restore: Callable[[], dict[str, Tensor]]  # The checkpoint of the record's last phase.
     save: Callable[[RunRecord, dict[str, Tensor] | None], None]
 
-    @property
-    def images_left(self) -> int:
-        return sum(load.images for load in self.loads[len(self.record.phases) :])
-
     def work(self, setting: Setting, lane: Lane) -> Iterator[int]:
         """Do the phases that the record lacks. This is a job for `lanes.share`."""
         clock = time.perf_counter()
         schedule, record, train = self.schedule, self.record, setting.train
-        step, kept = self._set_up(setting, lane)
+        step, kept, stored = self._set_up(setting, lane)
         for number in range(len(record.phases) + 1, len(self.loads) + 1):
             new = schedule.stream[number - 1].indices
             plan = schedule.plan(number, kept, train.shape, train.classes)
+            self._require_rehearsed(number, plan.load)
             step.pixels.stage(np.concatenate([new, kept]))
             step.begin_phase(plan)
+            step.context.stored[: len(stored)] = stored
+            setting.runtime.seed(int(generator(schedule.seed, "model", number).integers(1 << 63)))
             lane.begin(step)
             setup, clock = time.perf_counter() - clock, time.perf_counter()
 
@@ -64,19 +67,20 @@ class Run:
             yield from _drain(lane)
             trained = time.perf_counter()
 
-            tested = np.flatnonzero(plan.seen[setting.test.labels])
-            correct = evaluate.count_correct(step, setting.test_pixels, tested)
-            lane.mark()
-            yield from _drain(lane)
             loss, weights = step.loss_sum.item() / plan.load.steps, _on_host(step.network)
             skipped = int(step.sgd.skipped)
             try:
                 _require_health(loss, weights, skipped, plan.load.steps)
-                kept = schedule.remember(number, kept, partial(_healthy_features, step))
+                held, kept = kept, schedule.remember(number, kept, partial(_healthy_features, step))
             except FloatingPointError as error:
                 record.failure = f"diverged in phase {number}: {error}"
                 self.save(record, None)
                 return
+            stored = _stored_logits(step, held, kept)
+            tested = np.flatnonzero(plan.seen[setting.test.labels])
+            correct = evaluate.count_correct(step, setting.test_pixels, tested, kept)
+            lane.mark()
+            yield from _drain(lane)
             right = correct.tolist()
             record.phases.append(
                 PhaseRecord(
@@ -93,20 +97,29 @@ class Run:
                 )
             )
             samples = take_samples(step, train, kept)
-            self.save(record, weights | samples | {EXEMPLARS: torch.from_numpy(kept)})
+            memory = {EXEMPLARS: torch.tensor(kept)} | ({LOGITS: stored} if len(stored) else {})
+            self.save(record, weights | samples | memory)
             clock = time.perf_counter()
 
-    def _set_up(self, setting: Setting, lane: Lane) -> tuple[Step, Rows]:
+    def _set_up(self, setting: Setting, lane: Lane) -> tuple[Step, Rows, Tensor]:
         schedule, runtime, train = self.schedule, setting.runtime, setting.train
         method, training = schedule.method, schedule.training
-        network, kept = schedule.network(train.classes), NO_ROWS
+        network, kept = schedule.network(train.shape, train.classes), NO_ROWS
+        stored = torch.zeros(0, train.classes)
         if self.record.phases:
             saved = self.restore()
             network.load_state_dict({name: saved[name] for name in network.state_dict()})
-            kept = saved[EXEMPLARS].numpy()
+            kept, stored = saved[EXEMPLARS].numpy(), saved.get(LOGITS, stored)
         pixels = place(train, runtime.device, runtime.reader, max(load.rows for load in self.loads))
         parts = network, method, pixels, training, runtime, self.loads
-        return lane.take(*parts, compiled=self.record.compiled), kept
+        return lane.take(*parts, compiled=self.record.compiled), kept, stored
+
+    def _require_rehearsed(self, number: int, load: Load) -> None:
+        if load != self.loads[number - 1]:
+            raise InputError(
+                f"How many rows {self.schedule.method.name} keeps depends on the features, and it "
+                "must not: buffers are sized before training."
+            )
 
 
 def _drain(lane: Lane) -> Iterator[int]:
@@ -129,6 +142,17 @@ def _require_health(loss: float, weights: dict[str, Tensor], skipped: int, steps
             raise FloatingPointError(f"{name} is not finite")
     if skipped == steps:
         raise FloatingPointError("every step overflowed")
+
+
+def _stored_logits(step: Step, held: Rows, kept: Rows) -> Tensor:
+    """On the host, for each of `kept`. A row that has just come in takes eval mode's."""
+    stored = step.context.stored
+    if not step.method.stores_logits or step.method.remembers_each_step:
+        return stored[: len(kept)].to("cpu", copy=True)
+    fresh = evaluate.logits(step, evaluate.features(step, step.pixels, kept)).cpu()
+    places = torch.from_numpy(places_of(kept, held, len(step.pixels.labels)))
+    fresh[places != NOWHERE] = stored.cpu()[places[places != NOWHERE]]
+    return fresh
 
 
 def _healthy_features(step: Step, rows: Rows) -> Tensor:

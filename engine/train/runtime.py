@@ -39,10 +39,20 @@ class Runtime:
         torch.set_num_threads(self.threads)
         try:
             # By default cuDNN would round fp32 convolutions to TF32.
-            with cudnn.flags(enabled=True, benchmark=True, allow_tf32=False), torch.enable_grad():
+            with (
+                cudnn.flags(enabled=True, benchmark=True, allow_tf32=False),
+                torch.enable_grad(),
+                torch.random.fork_rng([self.device] if self.device.type == "cuda" else []),
+            ):
                 yield
         finally:
             torch.set_num_threads(threads)
+
+    def seed(self, seed: int) -> None:
+        """For a model that draws at random, as dropout does."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
 
     def describe(self) -> dict[str, object]:
         packages = ("torch", "numpy", "numba")

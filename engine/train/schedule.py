@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastgcil.engine import plan as plans
+from fastgcil.engine import replay
 from fastgcil.engine.errors import InputError
-from fastgcil.engine.memory import Arrival
+from fastgcil.engine.memory import Arrival, Reservoir
 from fastgcil.engine.methods.base import Method
 from fastgcil.engine.models.network import Network
-from fastgcil.engine.rows import NO_ROWS, Rows
+from fastgcil.engine.rows import NO_ROWS, Rows, as_rows
 from fastgcil.engine.seeds import generator
 from fastgcil.engine.stream import Stream
 from fastgcil.engine.train.settings import Training
@@ -27,8 +28,9 @@ class Load:
 
     rows: int  # New and kept images.
     steps: int
-    batch_size: int
+    batch_size: int  # Replay batches included.
     references: tuple[int, ...]  # The size of each reference group.
+    places: int  # The most that the memory holds during the phase.
 
     @property
     def images_a_step(self) -> int:
@@ -45,48 +47,78 @@ class PhasePlan:
     batches: plans.Plan
     references: plans.Plan
     rates: NDArray[np.float32]  # For each step.
-    seen: NDArray[np.bool_]  # For each class.
+    classes: NDArray[np.bool_]  # Which have been seen, which are old, and which arrive.
+    reads: Rows | None  # For a method's own loss: each image's place in the memory, by step.
+    writes: Rows | None  # The place that each new image takes after its step.
+
+    @property
+    def seen(self) -> NDArray[np.bool_]:
+        return np.asarray(self.classes[0])
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """One run, as far as it can be known without a network. Phases count from 1."""
+    """One run, as far as it can be known without training. Phases count from 1."""
 
     method: Method
     stream: Stream
     seed: int
     training: Training
 
-    def network(self, classes: int) -> Network:
+    def network(self, shape: tuple[int, int], classes: int) -> Network:
         """As the run begins."""
-        return Network(self.training.depth, self.method.head, classes, self.seed)
+        depth, model = self.training.depth, self.training.model
+        return Network(depth, self.method.head, classes, self.seed, model).fit(shape, classes)
 
     def plan(self, number: int, kept: Rows, shape: tuple[int, int], classes: int) -> PhasePlan:
         rows, groups, load = self._work(number, kept)
-        size, epochs, mixup = load.batch_size, self.training.epochs, self.method.mixup
+        method, training, labels = self.method, self.training, self.stream.labels
 
         def rng(purpose: str) -> np.random.Generator:
             return generator(self.seed, purpose, number)
 
-        batches = plans.serve(plans.epochs_in_full_batches(rows, epochs, size, rng("order")), mixup)
+        served, writes = self._order(number, rows)
+        if method.replay:
+            served, reads = replay.pair(served, kept, writes, method.replay, rng("replay"))
+        else:
+            reads = replay.places_of(served, kept, len(labels))
+        batches = plans.serve(served.ravel(), method.mixup)
         plans.augment(batches, rng("views"))
-        if mixup:
-            plans.mix(batches, rng("mixing"), mixup, size, shape, kept)
+        if method.mixup:
+            replayed = reads.ravel() != replay.NOWHERE
+            plans.mix(batches, rng("mixing"), method.mixup, load.batch_size, shape, replayed)
         references = plans.serve(np.tile(np.concatenate([NO_ROWS, *groups]), load.steps))
         plans.augment(references, rng("reference views"))
 
         # A step takes the rate of the point in the phase where its batch begins.
-        tenths = np.arange(load.steps) * size * 10 // (len(rows) * epochs)
-        rates = self.training.learning_rate * np.select([tenths < 6, tenths < 8], [1, 0.1], 0.01)
-        arrived = np.concatenate([phase.indices for phase in self.stream[:number]])
-        seen = np.bincount(self.stream.labels[arrived], minlength=classes) > 0
-        return PhasePlan(load, batches, references, rates.astype(np.float32), seen)
+        tenths = np.arange(load.steps) * training.batch_size * 10 // (len(rows) * training.epochs)
+        tenths *= training.rate_drops
+        rates = training.learning_rate * np.select([tenths < 6, tenths < 8], [1, 0.1], 0.01)
+        old, arriving = (
+            np.bincount(labels[rows], minlength=classes) > 0
+            for rows in (self._earlier(number), self.stream[number - 1].indices)
+        )
+        return PhasePlan(
+            *(load, batches, references, rates.astype(np.float32)),
+            classes=np.stack([old | arriving, old, arriving]),
+            reads=reads if method.has_own_loss else None,
+            writes=None if writes is None else replay.last_of_each_step(writes),
+        )
 
     def remember(self, number: int, kept: Rows, features: Callable[[Rows], Tensor]) -> Rows:
         """The rows kept after a phase."""
+        new, labels, memory = (
+            self.stream[number - 1].indices,
+            self.stream.labels,
+            self.method.memory,
+        )
+        if self.method.remembers_each_step:
+            served, writes = self._order(number, self._rows(number, kept))
+            assert writes is not None
+            return replay.written(kept, served, writes)
         rng = generator(self.seed, "memory", number)
-        arrival = Arrival(self.stream[number - 1].indices, self.stream.labels, features, rng)
-        return self.method.memory.update(kept, arrival)
+        chosen = memory.update(kept, Arrival(new, labels, features, rng, self._earlier(number)))
+        return self._among(chosen, new, kept, f"{type(memory).__name__}.update")
 
     def rehearse(self) -> Sequence[Load]:
         """Each phase's load, from a pass through the memory policy with blank features."""
@@ -96,19 +128,59 @@ class Schedule:
             kept = self.remember(number, kept, lambda rows: torch.zeros(len(rows), 1))
         return loads
 
+    def _earlier(self, number: int) -> Rows:
+        return np.concatenate([NO_ROWS, *(phase.indices for phase in self.stream[: number - 1])])
+
+    def _among(self, chosen: Rows, new: Rows, kept: Rows, origin: str) -> Rows:
+        """No other images are at hand, in the experiment or on the device."""
+        rows = as_rows(chosen, len(self.stream.labels), origin)
+        if not np.isin(rows, np.concatenate([new, kept])).all():
+            raise InputError(f"{origin} gives rows that are neither new nor in the memory.")
+        return rows
+
+    def _rows(self, number: int, kept: Rows) -> Rows:
+        new, origin = self.stream[number - 1].indices, f"{type(self.method).__name__}.rows"
+        rows = self._among(self.method.rows(new, kept), new, kept, origin)
+        if not len(rows):
+            raise InputError(f"{origin} leaves phase {number} nothing to train on.")
+        return rows
+
+    def _order(self, number: int, rows: Rows) -> tuple[Rows, Rows | None]:
+        """The epochs [steps, batch size], and the places in a memory that is offered them all."""
+        epochs, size, memory = self.training.epochs, self.training.batch_size, self.method.memory
+        rng = generator(self.seed, "order", number)
+        served = plans.epochs_in_full_batches(rows, epochs, size, rng).reshape(-1, size)
+        if not self.method.remembers_each_step:
+            return served, None
+        assert isinstance(memory, Reservoir)
+        earlier = (self.method.rows(phase.indices, NO_ROWS) for phase in self.stream[: number - 1])
+        offered = size * sum(plans.step_count(len(each), epochs, size) for each in earlier)
+        places = memory.offer(offered, served.size, generator(self.seed, "memory", number))
+        return served, places.reshape(served.shape)
+
     def _work(self, number: int, kept: Rows) -> tuple[Rows, list[Rows], Load]:
-        new = self.stream[number - 1].indices
-        rows = self.method.rows(new, kept)
+        method, new, rows = self.method, self.stream[number - 1].indices, self._rows(number, kept)
         is_kept = np.zeros(len(self.stream.labels), np.bool_)
         is_kept[kept] = True
         past = [phase.indices[is_kept[phase.indices]] for phase in self.stream[: number - 1]]
-        groups = [group for group in self.method.references(past) if len(group)]
+        origin = f"{type(method).__name__}.references"
+        groups = [
+            self._among(group, new, kept, origin) for group in method.references(past) if len(group)
+        ]
+        if groups and (method.replay or method.teacher or method.stores_logits):
+            raise InputError(
+                f"{method.name} has reference groups, which go with neither replay batches, stored "
+                "logits nor a teacher."
+            )
         size = self.training.batch_size
         steps = plans.step_count(len(rows), self.training.epochs, size)
-        load = Load(len(new) + len(kept), steps, size, tuple(map(len, groups)))
+        places = getattr(method.memory, "size", 0) if method.remembers_each_step else len(kept)
+        load = Load(
+            len(new) + len(kept), steps, size * (1 + method.replay), tuple(map(len, groups)), places
+        )
         if load.images > MAX_PLAN_LINES:
             raise InputError(
-                f"Phase {number} of {self.method.name} would serve {load.images:,} images, over "
+                f"Phase {number} of {method.name} would serve {load.images:,} images, over "
                 f"the limit of {MAX_PLAN_LINES:,}. Ask for fewer epochs or smaller phases."
             )
         return rows, groups, load

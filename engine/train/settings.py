@@ -1,21 +1,29 @@
 """The settings of training. The defaults are the paper's experiment."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from fastgcil.engine.errors import InputError, require_amount, require_whole
+from fastgcil.engine.errors import InputError, require_amount, require_choice, require_whole
 
 PRECISIONS = ("mixed", "fp32", "bf16", "fp16")
 ENGINES = ("auto", "torch", "fused")
+MODELS = ("resnet", "resnet18")
+
+# A name, or a function from the number of classes to an nn.Module with `features` and a `head`.
+Model = str | Callable[[int], object]
 
 
 @dataclass(frozen=True)
 class Training:
     epochs: int = 100  # In each phase.
     batch_size: int = 128
-    learning_rate: float = 0.1  # Divided by 10 after 60% and after 80% of a phase's epochs.
+    learning_rate: float = 0.1
     momentum: float = 0.9
     weight_decay: float = 5e-4
-    depth: int = 32  # Of the ResNet.
+    depth: int = 32  # Of the model "resnet".
+    model: Model = "resnet"
+    rate_drops: bool = True  # To a tenth after 60% of a phase's epochs, and again after 80%.
+    masked: bool = True  # Whether classes not yet seen are left out of the loss and the prediction.
 
     def __post_init__(self) -> None:
         require_whole("epochs", self.epochs)
@@ -25,3 +33,13 @@ class Training:
             require_amount(name, getattr(self, name))
         if (self.depth - 2) % 6:
             raise InputError(f"depth must be 6n + 2, such as 20, 32 or 56, not {self.depth}.")
+        if isinstance(self.model, str):
+            require_choice("model", self.model, MODELS)
+        elif not callable(self.model) or hasattr(type(self.model), "state_dict"):
+            raise InputError(
+                "model must be a function or class that builds the module from the number of "
+                "classes, so that each seed has weights of its own."
+            )
+        for name in ("rate_drops", "masked"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}.")

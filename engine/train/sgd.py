@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+import torch
 from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
@@ -13,9 +14,13 @@ FIRST_SCALE = 2.0**12
 GROW_AFTER = 2000  # Steps with no overflow, as in torch's GradScaler.
 
 
+def trained(network: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
 def offsets(network: nn.Module) -> list[int]:
     """Where each parameter starts in the flat buffer, and where that ends."""
-    sizes = (-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in network.parameters())
+    sizes = (-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in trained(network))
     return [0, *accumulate(sizes)]
 
 
@@ -24,7 +29,7 @@ class FlatSGD:
 
     def __init__(self, network: nn.Module, training: Training, state: State, scaled: bool) -> None:
         self.training, self.scaled = training, scaled
-        self.parameters, self._offsets = list(network.parameters()), offsets(network)
+        self.parameters, self._offsets = trained(network), offsets(network)
         self.weights, self.gradient, self.momentum = (
             flat.zero_()[: self._offsets[-1]]
             for flat in (state.weights, state.gradient, state.momentum)
@@ -52,6 +57,11 @@ class FlatSGD:
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         return loss * self.scale if self.scaled else loss
+
+    def differentiate(self, loss: Tensor, destinations: list[Tensor]) -> None:
+        """Write the scaled loss's gradient into views of a flat buffer."""
+        found = torch.autograd.grad(self.scale_loss(loss), self.parameters, materialize_grads=True)
+        torch._foreach_copy_(destinations, found)
 
     def unscale(self, gradient: Tensor) -> None:
         if self.scaled:

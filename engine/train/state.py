@@ -18,7 +18,7 @@ class State:
     clean_steps: Tensor  # Since the scale last changed.
     cursor: Tensor
     loss_sum: Tensor
-    seen: Tensor  # For each class.
+    seen: Tensor  # For each class, whether the mask lets it through.
 
     @classmethod
     def zeros(

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from fastgcil.engine.devices import upload
-from fastgcil.engine.methods.base import Method, Outputs
+from fastgcil.engine.methods.base import Method
+from fastgcil.engine.methods.outputs import Outputs
 from fastgcil.engine.models.network import Network, mask_unseen
 from fastgcil.engine.pixels import Pixels
 from fastgcil.engine.plan import columns
+from fastgcil.engine.train.context import Context
 from fastgcil.engine.train.runtime import Runtime
 from fastgcil.engine.train.schedule import Load, PhasePlan
 from fastgcil.engine.train.settings import Training
@@ -38,19 +40,21 @@ class Step(ABC):
     ) -> None:
         """Take over `network`, and make room for the largest of `loads`."""
         self.method, self.pixels, self.runtime, device = method, pixels, runtime, runtime.device
-        self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = network.to(device, memory_format=network.layout)  # type: ignore[call-overload]
         self.sgd = FlatSGD(network, training, state, scaled=runtime.precision == "fp16")
         self.seen, self.cursor, self.loss_sum = state.seen, state.cursor, state.loss_sum
         self.load, steps = loads[0], max(load.steps for load in loads)
         lines = steps * self.load.batch_size
         self.plan = torch.zeros(lines, columns(method.mixup), dtype=torch.int32, device=device)
         self.rates = torch.zeros(steps, dtype=torch.float32, device=device)
+        self.context = Context(method, loads, pixels.classes, state.weights, state.cursor)
 
     def begin_phase(self, plan: PhasePlan) -> None:
         self.load, device = plan.load, self.runtime.device
         self.plan[: len(plan.batches)] = upload(plan.batches, device)
         self.rates[: len(plan.rates)] = upload(plan.rates, device)
-        self.seen.copy_(upload(plan.seen, device))
+        self.seen.copy_(upload(plan.seen | (not self.sgd.training.masked), device))
+        self.context.begin_phase(plan)
         self.loss_sum.zero_()
         self.sgd.restart()
 
@@ -58,8 +62,11 @@ class Step(ABC):
         """The batch at the cursor."""
         self.pixels.assemble(self.plan, self.images, self.targets, 0, self.cursor, len(self.images))
 
-    def loss(self, logits: Tensor, features: Tensor, targets: Tensor) -> Tensor:
-        return self.method.loss(Outputs(mask_unseen(logits, self.seen), features, targets))
+    def loss(
+        self, logits: Tensor, features: Tensor, targets: Tensor, teacher: Tensor | None = None
+    ) -> Tensor:
+        masked = mask_unseen(logits, self.seen)
+        return self.method.loss(Outputs(masked, features, targets, logits, self.context, teacher))
 
     @abstractmethod
     def evaluator(self, most: int, count: int) -> tuple[Tensor, Callable[[], Tensor]]:

@@ -1,5 +1,6 @@
 """The step on the library's kernels, for any model. A CPU calls it as it is; a GPU captures it."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from fastgcil.engine.methods.base import Method
 from fastgcil.engine.models.network import Network
+from fastgcil.engine.models.resnet import ResNet
 from fastgcil.engine.pixels import Pixels
 from fastgcil.engine.train.references import ReferenceGradients
 from fastgcil.engine.train.runtime import Runtime
@@ -30,10 +32,15 @@ class TorchStep(Step):
     ) -> None:
         size, weights = offsets(network)[-1], next(network.parameters()).dtype
         self._state = State.zeros(1, size, pixels.classes, weights, runtime.device)[0]
+        self._teacher = copy.deepcopy(network).requires_grad_(False) if method.teacher else None
         super().__init__(network, method, pixels, training, runtime, loads, self._state)
+        if self._teacher is not None:
+            self._teacher.eval().to(runtime.device, memory_format=network.layout)  # type: ignore[call-overload]
         self._gradients = self.sgd.views(self.sgd.gradient)
         self._backbone: Callable[[Tensor], Tensor] = (
-            torch.compile(network.backbone, dynamic=False, fullgraph=True)
+            torch.compile(
+                network.backbone, dynamic=False, fullgraph=isinstance(network.backbone, ResNet)
+            )
             if compiled
             else network.backbone
         )
@@ -47,17 +54,22 @@ class TorchStep(Step):
         super().begin_phase(plan)
         self.cursor.zero_()
         self.network.train()
+        if self._teacher is not None:
+            self._teacher.load_state_dict(self.network.state_dict())
         self.references = ReferenceGradients(self, plan) if plan.load.references else None
 
     def __call__(self) -> None:
         references = self.references.compute(self) if self.references else None
         self.assemble()
-        with self.runtime.autocast():
-            features = self._backbone(self.images).to(self.sgd.weights.dtype)
-        loss = self.loss(self.network.head(features), features, self.targets)
-        gradients = torch.autograd.grad(self.sgd.scale_loss(loss), self.sgd.parameters)
+        teacher = None
+        if self._teacher is not None:
+            teacher = self._teacher.head(self.features(self.images, self._teacher.backbone))
+        features = self.features(self.images, self._backbone)
+        logits = self.network.head(features)
+        loss = self.loss(logits, features, self.targets, teacher)
+        self.sgd.differentiate(loss, self._gradients)
         with torch.no_grad():
-            torch._foreach_copy_(self._gradients, gradients)
+            self.context.store(logits)
             self.sgd.unscale(self.sgd.gradient)
             if references is not None:
                 self.sgd.gradient.copy_(self.method.adjust(self.sgd.gradient, references))
@@ -65,8 +77,15 @@ class TorchStep(Step):
             self.loss_sum += loss
             self.cursor += 1
 
+    def features(self, images: Tensor, backbone: Callable[[Tensor], Tensor]) -> Tensor:
+        if self.network.layout != torch.channels_last:
+            images = images.contiguous()
+        with self.runtime.autocast():
+            return backbone(images).to(self.sgd.weights.dtype)
+
     def state(self) -> dict[str, Tensor]:
-        return self._state.carried() | dict(self.network.named_buffers())
+        own = self._state.carried() | {"stored logits": self.context.stored}
+        return own | dict(self.network.named_buffers())
 
     def seek_last(self) -> None:
         self.cursor.fill_(self.load.steps - 1)
@@ -76,8 +95,7 @@ class TorchStep(Step):
         images, _ = self.pixels.buffers(most, self.image_dtype, soft=False)
 
         def features() -> Tensor:
-            with self.runtime.autocast():
-                found: Tensor = self.network.backbone.eval()(images)
+            found = self.features(images, self.network.backbone.eval())
             self.network.backbone.train()
             return found
 

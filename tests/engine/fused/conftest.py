@@ -39,7 +39,7 @@ class Rig:
             kept = schedule.remember(number, kept, lambda rows: torch.ones(len(rows), 1))
         runtime = Runtime(self.device, precision, torch.get_num_threads())
         network, pixels = (
-            unsettle(schedule.network(7), seed),
+            unsettle(schedule.network(store.shape, 7), seed),
             place(store, self.device, "native", 0),
         )
         step = lane.take(network, method, pixels, training, runtime, schedule.rehearse())

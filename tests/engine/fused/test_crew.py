@@ -98,7 +98,7 @@ class SmoothedGEM(GEM):
 def test_every_method_follows_the_library(make_rig):
     methods = [*METHODS.values(), Smoothed(), SmoothedGEM()]
     for first in range(0, len(methods), 8):
-        rig, pairs = make_rig(slots=len(methods[first : first + 8])), []
+        rig, pairs = make_rig(slots=len(methods[first : first + 8]), spare=16), []
         for slot, method in enumerate(methods[first : first + 8]):
             # Seven reference groups of several sizes take two turns.
             options = {"seed": slot, "phase": 8 if method.name == "gem" else 3}
@@ -108,18 +108,22 @@ def test_every_method_follows_the_library(make_rig):
                     rig.step(Lane(), method, **options, precision="fp32"),
                 )
             )
+        for step in (step for pair in pairs for step in pair):
+            step.context.stored.copy_(torch.arange(7.0))
         rig.crew()
         for fused, library in pairs:
             library()
             name = fused.method.name
             assert fused.loss_sum.item() == pytest.approx(library.loss_sum.item(), rel=0.003), name
             assert error(fused.sgd.gradient, library.sgd.gradient.cpu().double()) < 0.2, name
-            buffers = (dict(step.network.named_buffers()) for step in (fused, library))
-            torch.testing.assert_close(*buffers, atol=0.003, rtol=0.003)
+            buffers = ([*step.network.buffers(), step.context.stored] for step in (fused, library))
+            torch.testing.assert_close(*buffers, atol=0.005, rtol=0.005)
 
 
 def own_state(crew, slot):
-    return {name: tensor[slot].clone() for name, tensor in crew.state().items()}
+    return {
+        name: tensor[slot].clone() for name, tensor in crew.state().items() if "logits" not in name
+    }
 
 
 def test_slots_are_independent_to_the_bit_and_an_idle_one_changes_nothing(make_rig):

@@ -24,7 +24,8 @@ def report(tmp_path, monkeypatch):
 
     def write(accuracies, name="pets", unlike_the_paper=None, failed=(), class_names="abc"):
         entry = {
-            part: {"as_paper": part != unlike_the_paper} for part in ("data", "method", "scenario")
+            part: {"as_paper": part != unlike_the_paper, "settings": {}}
+            for part in ("data", "method", "scenario")
         }
         manifest = {
             "format": 1,
@@ -131,7 +132,9 @@ def test_users_text_stays_text(report, tmp_path):
 
 def test_report_rebuilds_every_file_without_torch(tmp_path):
     tiny_sweep(tmp_path, ["remix", "finetune"], [0, 1], data="synthetic")
-    names = [name for name in build.OUTPUTS if not name.startswith(("table1", "figure2"))]
+    names = [
+        name for name in build.OUTPUTS if not name.startswith(("table1", "figure2", "follow-up"))
+    ]
     before = {name: (tmp_path / name).read_bytes() for name in names}
     for name in before:
         (tmp_path / name).unlink()

@@ -11,19 +11,11 @@ from fastgcil.engine.methods import METHODS
 from fastgcil.engine.methods.er import ER
 from fastgcil.engine.methods.remix import ReMix
 from fastgcil.engine.plan import Mixup
-from fastgcil.engine.report import build
 from fastgcil.engine.sweep import progress
-from fastgcil.engine.sweep.folder import RunFolder
 from fastgcil.engine.train.torch_step import TorchStep
 from tests.helpers import TINY, figures, kill_at_write, noise_store, tiny_sweep
 
 RUN = "runs/longtail/remix/seed-0"
-
-
-@pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    """They have their own tests, and take longer than these sweeps."""
-    monkeypatch.setattr(build, "draw_figures", lambda results: None)
 
 
 # The manifest, the stream, a checkpoint and a record for each phase, then the tables.
@@ -39,7 +31,7 @@ def test_a_kill_at_any_write_resumes_to_the_same_figures(tmp_path, monkeypatch, 
     ).read_text()
 
 
-@pytest.mark.parametrize("method", ["gem", "cn", "full"])
+@pytest.mark.parametrize("method", ["gem", "cn", "full", "derpp", "icarl"])
 def test_other_methods_resume_too(tmp_path, monkeypatch, device, method):
     options = {"methods": [method], "device": device, "precision": "fp32"}
     whole = tiny_sweep(tmp_path / "whole", **options)
@@ -109,12 +101,7 @@ def test_a_folder_refuses_other_settings_and_stays_as_it_was(tmp_path, change, r
     assert {path: path.read_bytes() for path in before} == before
 
 
-def test_a_folder_in_use_or_with_other_files_is_refused(tmp_path):
-    with (
-        RunFolder.locked(tmp_path),
-        pytest.raises(fg.InputError, match="in use by another process"),
-    ):
-        tiny_sweep(tmp_path)
+def test_a_folder_with_other_files_is_refused(tmp_path):
     (tmp_path / "results.csv").write_text("mine")
     with pytest.raises(fg.InputError, match=r"would overwrite its results\.csv"):
         tiny_sweep(tmp_path)

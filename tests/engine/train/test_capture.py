@@ -6,7 +6,7 @@ import torch
 
 from fastgcil.engine.methods import METHODS
 from fastgcil.engine.methods.er import ER
-from fastgcil.engine.sweep import grid
+from fastgcil.engine.sweep import worker
 from fastgcil.engine.train import references
 from fastgcil.engine.train.capture import CaptureError, capture
 from fastgcil.engine.train.lanes import CudaLane, share
@@ -72,7 +72,7 @@ def test_captured_runs_side_by_side_equal_eager_runs_in_turn(tmp_path, monkeypat
     job = {"methods": ["remix", "gem", "full"], "seeds": [0, 1]}
     in_turn = tiny_sweep(tmp_path / "in turn", **job)
     lanes = [tape.TapeLane() for _ in range(4)]
-    monkeypatch.setattr(grid, "open_lanes", lambda device: lanes)
+    monkeypatch.setattr(worker, "open_lanes", lambda device: lanes)
     assert figures(tiny_sweep(tmp_path / "together", **job)) == figures(in_turn)
     assert sum(lane.captures for lane in lanes) == 2 * (1 + 3 + 1)  # GEM captures in each phase.
 

@@ -1,0 +1,165 @@
+"""Tells, with no GPU, whether a method's loss can be captured in a CUDA graph.
+
+The loss runs on tensors that have shapes and no values, which is all that a graph may rely on.
+"""
+
+import random
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fastgcil.engine.errors import InputError
+from fastgcil.engine.methods import as_method
+from fastgcil.engine.methods.base import Method
+from fastgcil.engine.methods.outputs import Outputs
+from fastgcil.engine.train.context import Context
+from fastgcil.engine.train.schedule import Load
+
+CALLS = 3
+
+READS = (
+    "it reads a tensor's value into Python, as `if`, `.item()` and `print` do. Keep it a tensor, "
+    "and choose with torch.where or by multiplying with a condition"
+)
+SHAPES = (
+    "the shape of its result depends on a tensor's values. Keep every row, and weight them: "
+    "(losses * mask).sum() / mask.sum().clamp(min=1)"
+)
+HOST = (
+    "it uses a tensor on the host. Make it from one of the outputs, as in torch.zeros_like(x), "
+    "x.new_ones(n) or torch.arange(n, device=x.device), and not from a list"
+)
+RANDOM = "it draws random numbers, which runs that share a GPU would take from each other"
+STATE = (
+    "it does something else when it is called again. A graph repeats its first call, so a loss "
+    "can't use Python's random numbers, counters or other state"
+)
+_READING = {"item", "tolist", "numpy", "cpu", "equal", "allclose", "__array__", "__repr__"}
+_READING |= {"__bool__", "__int__", "__float__", "__index__", "__format__", "__contains__"}
+_SHAPING = {"nonzero", "masked_select", "unique", "unique_consecutive", "bincount", "argwhere"}
+
+
+class NotCapturable(InputError):
+    """The message has the line and the reason."""
+
+
+@dataclass(frozen=True)
+class Line:
+    file: str
+    number: int
+    text: str
+
+    @classmethod
+    def last_of(cls, frames: Iterable[traceback.FrameSummary]) -> "Line":
+        """The innermost that is neither torch's, nor Python's own, nor the engine's."""
+        here = Path(__file__)
+        foreign = str(Path(torch.__file__).parent), str(here), str(here.with_name("outputs.py"))
+        foreign += (str(here.parents[1] / "train"), f"{sysconfig.get_path('stdlib')}/traceback")  # type: ignore[assignment]
+        *_, frame = (frame for frame in frames if not frame.filename.startswith(foreign))
+        return cls(frame.filename, frame.lineno or 0, frame.line or "")
+
+    def error(self, reason: str) -> NotCapturable:
+        return NotCapturable(f"{self.file}:{self.number}: {self.text}\n{reason}.")
+
+
+def _refuse(reason: str, line: Line | None = None) -> NotCapturable:
+    line = line or Line.last_of(traceback.extract_stack())
+    return line.error(f"A GPU can't capture this line: {reason}")
+
+
+class _Calls(TorchFunctionMode):
+    """Sees the loss's own calls, and logs each with what it was given beside tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.log: list[tuple[Line, str]] = []
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        name, leaves = function.__name__, tree_leaves((arguments, keywords))
+        if name in _READING or (
+            name == "to" and "cpu" in (x for x in leaves if isinstance(x, str))
+        ):
+            raise _refuse(READS)
+        if name in _SHAPING or (name == "where" and len(arguments) == 1 and not keywords):
+            raise _refuse(SHAPES)
+        if name in ("tensor", "as_tensor", "new_tensor") and not isinstance(arguments[-1], Tensor):
+            raise _refuse(HOST)
+        if name in ("__getitem__", "__setitem__"):
+            index = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:2]
+            if any(isinstance(part, list) for part in index):
+                raise _refuse(HOST)
+            if any(isinstance(part, Tensor) and part.dtype == torch.bool for part in index):
+                raise _refuse(SHAPES)
+        plain = [leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        self.log.append((Line.last_of(traceback.extract_stack()), f"{name} {plain}"))
+        return function(*arguments, **keywords or {})
+
+
+class _Operations(TorchDispatchMode):
+    """Sees what those calls come down to."""
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if torch.Tag.nondeterministic_seeded in operation.tags:
+            raise _refuse(RANDOM)
+        if torch.Tag.data_dependent_output in operation.tags:
+            raise _refuse(READS)
+        if any(isinstance(x, Tensor) and x.is_cpu and x.ndim for x in tree_leaves(arguments)):
+            raise _refuse(HOST)
+        return operation(*arguments, **keywords or {})
+
+
+def _draws() -> tuple[object, ...]:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2]
+
+
+def check(
+    method: str | Method | type[Method], batch_size: int = 128, classes: int = 100, width: int = 64
+) -> None:
+    """Raise an `InputError` that names the line, if the method's loss can't be captured."""
+    method = as_method(method)
+    lines, logs, draws = batch_size * (1 + method.replay), [], _draws()
+    for _ in range(CALLS):
+        logits = torch.empty(lines, classes, device="meta", requires_grad=True)
+        features = logits.new_empty(lines, width).requires_grad_()
+        targets = logits.detach() if method.mixup else logits.new_empty(lines, dtype=torch.int64)
+        cursor = logits.new_empty(1, dtype=torch.int64)
+        context = Context(method, [Load(lines, 1, lines, (), 1)], classes, logits.detach(), cursor)
+        teacher = logits.detach() if method.teacher else None
+        outputs = Outputs(logits.clone(), features, targets, logits, context, teacher)
+        try:
+            with _Calls() as calls, _Operations():  # type: ignore[no-untyped-call]
+                loss = method.loss(outputs)
+        except NotCapturable:
+            raise
+        except Exception as error:  # Whatever the loss raises, its author wants the line.
+            line = Line.last_of(traceback.extract_tb(error.__traceback__))
+            raise line.error(f"{type(error).__name__}: {str(error).rstrip('.')}") from error
+        if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
+            raise InputError(
+                f"The loss of {method.name} must be one number, as a tensor that depends on the "
+                "logits or the features."
+            )
+        logs.append(calls.log)
+    for log in logs[1:]:
+        for first, again in zip_longest(logs[0], log):
+            if first != again:
+                raise _refuse(STATE, (again or first)[0])
+    if _draws() != draws:  # A random branch that happened to fall the same way each time.
+        code = method.loss.__code__
+        raise _refuse(STATE, Line(code.co_filename, code.co_firstlineno, "def loss"))

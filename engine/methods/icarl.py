@@ -1,0 +1,31 @@
+"""Incremental classifier and representation learning."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastgcil.engine.memory import BudgetHerding, MemoryPolicy
+from fastgcil.engine.methods.base import Method
+from fastgcil.engine.methods.outputs import Exemplars, Outputs
+
+
+@dataclass(frozen=True)
+class ICaRL(Method):
+    """Sigmoid distillation, and prediction by the nearest mean (Rebuffi et al., 2017)."""
+
+    name: str = "icarl"
+    memory: MemoryPolicy = BudgetHerding(total=2000)
+    teacher: bool = True
+
+    def loss(self, outputs: Outputs) -> Tensor:
+        labels = torch.zeros_like(outputs.logits).scatter(1, outputs.targets[:, None], 1)
+        targets = torch.where(outputs.arriving, labels, outputs.teacher_logits.sigmoid())
+        losses = F.binary_cross_entropy_with_logits(outputs.raw_logits, targets, reduction="none")
+        return (losses * outputs.seen).sum(1).mean()
+
+    def predict(self, logits: Tensor, features: Tensor, exemplars: Exemplars) -> Tensor:
+        members = F.one_hot(exemplars.labels, logits.shape[1]).T.to(features.dtype)
+        means = F.normalize(members @ F.normalize(exemplars.features))
+        return (F.normalize(features) @ means.T).masked_fill(~members.any(1), -2)

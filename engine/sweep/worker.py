@@ -1,0 +1,136 @@
+"""A worker: it claims a job's runs one by one, and does them on one device, until none is free."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastgcil.engine.claims import claim
+from fastgcil.engine.herding import require_herding
+from fastgcil.engine.pixels import place
+from fastgcil.engine.records import RunRecord
+from fastgcil.engine.sweep import board
+from fastgcil.engine.sweep.engines import Engines
+from fastgcil.engine.sweep.folder import RunFolder
+from fastgcil.engine.sweep.job import Job
+from fastgcil.engine.sweep.progress import Narrator
+from fastgcil.engine.train.lanes import Lane, open_lanes, share
+from fastgcil.engine.train.run import Run, Setting
+from fastgcil.engine.train.runtime import Runtime
+from fastgcil.engine.train.schedule import Schedule
+
+# An estimate of where a minute of compiling is won back on a GPU. `make gpu-check` times both.
+COMPILE_FROM_IMAGES = 20_000_000
+
+
+class Worker:
+    def __init__(self, job: Job, device: torch.device, peers: int, narrator: Narrator) -> None:
+        """`peers` is the number of workers that share the job, this one included."""
+        chosen = job.manifest["runtime"]
+        self.runtime = Runtime(device, chosen["precision"], chosen["threads"], job.reader)
+        self.job, self.peers, self.narrator, self.folder = job, peers, narrator, RunFolder(job.root)
+        self._engines = Engines(job.engine, job.train, self.runtime)
+        self._environment = self.runtime.describe()
+
+    def work(self) -> Generator[int, None, None]:
+        """Yields the number of images, as they are trained."""
+        job, runtime = self.job, self.runtime
+        with runtime.applied(), ExitStack() as held:
+            require_herding(runtime.device)
+            test_pixels = place(job.test, runtime.device, runtime.reader, len(job.test))
+            test_pixels.stage(np.arange(len(job.test)))
+            setting = Setting(job.train, job.test, test_pixels, runtime)
+            while free := job.free():
+                compile = job.compile
+                if compile is None:
+                    images = sum(map(job.images_left, job.left())) / self.peers
+                    compile = runtime.device.type == "cuda" and images >= COMPILE_FROM_IMAGES
+                for (engine, _), runs in self._by_engine(free).items():
+                    lanes = self._lanes(engine, [run for run, _ in runs])
+                    if len(lanes) > 1 or self.peers > 1:  # The longest first, so all end together.
+                        runs.sort(key=lambda each: -job.images_left(each[0]))
+                    claimed = (
+                        self._claim(run, engine, why, compile, setting, held) for run, why in runs
+                    )
+                    yield from share(lanes, filter(None, claimed))
+
+    def _schedule(self, run: RunRecord) -> Schedule:
+        variant = self.job.methods[run.method]
+        stream = self.folder.stream(run.scenario, run.seed, self.job.train.labels)
+        return Schedule(variant.method, stream, run.seed, variant.training)
+
+    def _by_engine(
+        self, runs: list[RunRecord]
+    ) -> dict[tuple[str, int], list[tuple[RunRecord, str]]]:
+        """With the reason for each. A fused launch has one depth."""
+        groups: dict[tuple[str, int], list[tuple[RunRecord, str]]] = {}
+        choices: dict[tuple[str, str | None], tuple[str, str]] = {}
+        for run in runs:
+            earlier = run.environments[-1]["engine"] if run.phases else None
+            if (run.method, earlier) not in choices:
+                choices[run.method, earlier] = self._engines.choose(self._schedule(run), earlier)
+            engine, why = choices[run.method, earlier]
+            depth = self.job.methods[run.method].training.depth if engine == "fused" else 0
+            groups.setdefault((engine, depth), []).append((run, why))
+        return groups
+
+    def _lanes(self, engine: str, runs: list[RunRecord]) -> Sequence[Lane]:
+        """No more than its share, or the first worker to start would take every run."""
+        device, train = self.runtime.device, self.job.train
+        most = -(-len(self.job.left()) // self.peers) or 1
+        if engine == "torch":
+            return open_lanes(device)[:most]
+        from fastgcil.engine.fused.bank import Shape
+        from fastgcil.engine.fused.seats import open_seats
+
+        variants = [self.job.methods[name] for name in {run.method for run in runs}]
+        capacity = max(each.training.batch_size * (1 + each.method.replay) for each in variants)
+        shape = Shape(variants[0].training.depth, *train.shape, train.classes)
+        return open_seats(device, shape, capacity, min(most, len(runs)))
+
+    def _claim(
+        self,
+        run: RunRecord,
+        engine: str,
+        why: str,
+        compile: bool,
+        setting: Setting,
+        held: ExitStack,
+    ) -> Callable[[Lane], Iterator[int]] | None:
+        """The run's work, unless another worker has it or has done it."""
+        lock = claim(run.folder(self.job.root))
+        if lock is None:
+            return None
+        own = held.enter_context(ExitStack())
+        own.enter_context(lock)
+        self.folder.require_unchanged(self.job.manifest, run.method)
+        record = self.folder.resume(
+            RunRecord(run.scenario, run.method, run.seed, run.planned_phases)
+        )
+        if record.finished or record.failure:
+            own.close()
+            return None
+        if not record.phases:
+            record.compiled = compile and engine == "torch"
+        environment = self._environment | {"engine": engine, "engine_reason": why}
+        if environment not in record.environments[-1:]:
+            record.environments.append(environment)
+        log = own.enter_context(board.logging(self.job, record)) if self.job.tensorboard else None
+
+        def save(record: RunRecord, tensors: dict[str, Tensor] | None) -> None:
+            self.folder.save(record, tensors)
+            self.narrator.phase_done(record)
+            if log:
+                log()
+
+        def work(lane: Lane) -> Iterator[int]:
+            with own:
+                schedule, restore = self._schedule(record), partial(self.folder.restore, record)
+                yield from Run(schedule, schedule.rehearse(), record, restore, save).work(
+                    setting, lane
+                )
+
+        return work

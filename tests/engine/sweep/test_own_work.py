@@ -1,0 +1,174 @@
+"""A user's own method, memory policy and model."""
+
+import shutil
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import nn
+
+import fastgcil as fg
+from fastgcil.engine.cli import values
+from fastgcil.engine.methods.derpp import DERpp
+from fastgcil.engine.models.network import Network
+from fastgcil.engine.models.resnet18 import resnet18
+from tests.helpers import TINY, figures, kill_at_write, noise_store, tiny_sweep
+
+SOURCE = """
+from dataclasses import dataclass
+import fastgcil as fg
+
+WEIGHT = 0.5
+
+def penalty(x):
+    return x.square().mean()
+
+@dataclass(frozen=True)
+class Mine(fg.ER):
+    name: str = "mine"
+
+    def loss(self, outputs):
+        return super().loss(outputs) + WEIGHT * penalty(outputs.features)
+"""
+
+
+class LeNet(nn.Module):
+    """As people write it: a `view`, dropout, a frozen layer and one that is never used."""
+
+    def __init__(self, classes):
+        super().__init__()
+        self.frozen, self.conv = nn.Conv2d(3, 4, 3).requires_grad_(False), nn.Conv2d(4, 5, 3)
+        self.unused, self.head = nn.Linear(2, 2), nn.Linear(80, classes)
+
+    def features(self, images):
+        x = self.conv(self.frozen(images)).relu()
+        return F.dropout(x.view(len(x), -1), 0.3, self.training)
+
+
+@pytest.fixture
+def written(tmp_path):
+    def write(*change):
+        path = tmp_path / f"mine{len([*tmp_path.glob('*.py')])}.py"
+        path.write_text(SOURCE.replace(*change) if change else SOURCE)
+        return values.methods([str(path)])
+
+    return write
+
+
+@pytest.mark.parametrize("change", [("+ WEIGHT", "- WEIGHT"), ("0.5", "0.6"), ("square", "abs")])
+def test_edited_code_never_gets_the_old_codes_figures(tmp_path, written, change):
+    first = figures(tiny_sweep(tmp_path / "out", written(), phases=1))
+    commented = written("outputs):\n", 'outputs):  # A note.\n        "And another."\n')
+    assert figures(tiny_sweep(tmp_path / "out", commented, phases=1)) == first
+    with pytest.raises(fg.InputError, match=r"sweep of mine with code=.*delete runs/\*/mine"):
+        tiny_sweep(tmp_path / "out", written(*change), phases=1)
+    shutil.rmtree(tmp_path / "out/runs/longtail/mine")
+    assert figures(tiny_sweep(tmp_path / "out", written(*change), phases=1)) != first
+
+
+def test_a_method_that_crashed_may_be_mended_in_the_same_folder(tmp_path, written):
+    with pytest.raises(AttributeError):
+        tiny_sweep(tmp_path / "out", written("square", "sqare"), phases=1)
+    assert tiny_sweep(tmp_path / "out", written(), phases=1).runs[0].finished
+
+
+@pytest.mark.parametrize("method", ["er", "cn", "gem", "lwf"])
+def test_a_users_model_resumes_exactly_and_loads_in_one_call(tmp_path, monkeypatch, method):
+    options = {"training": replace(TINY, model=LeNet, learning_rate=0.01), "precision": "fp32"}
+    state = torch.get_rng_state()
+    whole = tiny_sweep(tmp_path / "whole", [method], **options)
+    assert torch.equal(torch.get_rng_state(), state)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        kill_at_write(patch, 4)
+        tiny_sweep(tmp_path / "killed", [method], **options)
+    assert figures(tiny_sweep(tmp_path / "killed", [method], **options)) == figures(whole)
+
+    trained = fg.load_run(tmp_path / "whole", model=LeNet)
+    train, test = fg.load((noise_store(300), noise_store(60, seed=1)))
+    [(images, labels)] = fg.Loader(test, batch_size=60, device="cpu").eval()
+    guesses = trained.network(images.contiguous()).masked_fill(~trained.seen, -torch.inf).argmax(1)
+    last = whole.runs[0].phases[-1]
+    assert labels[guesses == labels].bincount(minlength=6).tolist() == last.correct
+    assert len(train.read(trained.exemplars)) == last.exemplars
+    start = Network(8, fg.ER().head, 6, 0, LeNet).backbone.model
+    assert torch.equal(trained.network.backbone.model.frozen.weight, start.frozen.weight)
+    assert not torch.equal(trained.network.backbone.model.conv.weight, start.conv.weight)
+    with pytest.raises(fg.InputError, match=r"has the model LeNet\. Pass it as model="):
+        fg.load_run(tmp_path / "whole")
+
+
+def test_load_run_asks_which_of_several(tmp_path):
+    tiny_sweep(tmp_path, ["er", "cn"], [0, 1], phases=1, vary={"depth": [14]})
+    with pytest.raises(fg.InputError, match=r"2 checkpoints .* cn@depth=14 on longtail, seed 1"):
+        fg.load_run(tmp_path, seed=1)
+    network = fg.load_run(tmp_path, "cn@depth=14", seed=1).network
+    assert (len(network.backbone.blocks), type(network.head)) == (6, fg.CosineHead)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (lambda classes: nn.Linear(3, classes), "with `features`.*Linear is not"),
+        (lambda classes: LeNet(classes + 1), r"logits \[2, 7\]. They must be"),
+        (lambda classes: LeNet(classes).double(), "fails on images"),
+        (
+            lambda c: nn.ModuleDict({"features": nn.Identity(), "head": nn.Linear(8, c)}),
+            r"features \[2, 3, 8, 8\]",
+        ),
+        ("vgg", "Unknown model"),
+        (LeNet(6), "function or class that builds"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_refused_before_the_folder_is_made(tmp_path, model, cause):
+    with pytest.raises(fg.InputError, match=cause):
+        tiny_sweep(tmp_path / "out", training=replace(TINY, model=model))
+    assert not (tmp_path / "out").exists()
+
+
+def test_resnet_18_is_the_cifar_form():
+    model = resnet18(100)
+    assert sum(parameter.numel() for parameter in model.parameters()) == 11_220_132
+    before_pooling = nn.Sequential(*list(model.features.children())[:-1])
+    assert before_pooling(torch.zeros(2, 3, 32, 32)).shape == (2, 512, 4, 4)
+
+
+def test_logits_of_a_memory_that_changes_between_phases_stay_as_they_were_stored(tmp_path):
+    method, saved = DERpp(memory=fg.Ring(9)), []
+    for phases in (1, 2):
+        tiny_sweep(tmp_path / str(phases), [method], phases=phases, precision="fp32")
+        tensors = load_file(
+            tmp_path / f"{phases}/runs/longtail/derpp/seed-0/checkpoint.safetensors"
+        )
+        saved.append(
+            dict(zip(tensors["exemplars"].tolist(), tensors["exemplar_logits"], strict=True))
+        )
+    trained = fg.load_run(tmp_path / "2")
+    [(images, _)] = fg.Loader(
+        noise_store(300), trained.exemplars, batch_size=99, device="cpu"
+    ).eval()
+    assert 0 < len(saved[0].keys() & saved[1].keys()) < len(saved[1])
+    for row, now in zip(trained.exemplars.tolist(), trained.network(images), strict=True):
+        torch.testing.assert_close(saved[1][row], saved[0].get(row, now), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("choose", "cause"),
+    [
+        (lambda kept, arrival: np.arange(300), "neither new nor in the memory"),
+        (
+            lambda kept, arrival: arrival.rows[arrival.features(arrival.rows).sum(1).numpy() > 0],
+            "depends on the features",
+        ),
+    ],
+)
+def test_a_policy_that_breaks_the_rules_is_stopped(tmp_path, choose, cause):
+    @dataclass(frozen=True)
+    class Policy(fg.MemoryPolicy):
+        def update(self, kept, arrival):
+            return choose(kept, arrival)
+
+    with pytest.raises(fg.InputError, match=cause):
+        tiny_sweep(tmp_path, [fg.ER(memory=Policy())])

@@ -1,0 +1,212 @@
+"""Several workers in one folder: on this machine, and on the cluster that `.ci/slurm` starts."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import fastgcil as fg
+from fastgcil.engine import claims
+from fastgcil.engine.cli.main import main
+from fastgcil.engine.sweep import job, placement
+from tests.helpers import environment, figures, noise_store, tiny_sweep
+
+# It logs each step of each run, and has its process die in the middle of a phase, once.
+SOURCE = """
+import os, signal
+from dataclasses import dataclass
+from pathlib import Path
+import fastgcil as fg
+
+@dataclass(frozen=True)
+class Mortal(fg.ReMix):
+    name: str = "mortal"
+
+    def loss(self, outputs):
+        with open(os.environ["STEPS"], "a") as steps:
+            steps.write(f"{os.getpid()}\\n")
+        for name in os.environ.get("SIGNALS", "").split():
+            fuse = Path(os.environ["STEPS"] + name)
+            count = Path(os.environ["STEPS"]).read_text().split().count(str(os.getpid()))
+            if outputs.old.any() and count % 4 == 2 and not fuse.exists():
+                fuse.touch(exist_ok=True)
+                os.kill(os.getpid(), getattr(signal, name))
+        if os.environ.get("FAULT") == "raise":
+            raise ZeroDivisionError("my own fault")
+        return super().loss(outputs)
+"""
+STEPS_A_PHASE = 12  # At most.
+PLACES = {
+    "processes": ["--device", "cpu", "cpu"],
+    "slurm": ["--device", "cpu", "--workers", "2", "--slurm", "cpus-per-task=1", "partition=main"],
+}
+places = pytest.mark.parametrize(
+    "place", ["processes", pytest.param("slurm", marks=pytest.mark.slurm)]
+)
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Starts the sweep as a user would, in a folder with an awkward name."""
+    (tmp_path / "mortal.py").write_text(SOURCE)
+
+    def start(name, *flags, **variables):
+        arguments = [
+            "run",
+            "--quick",
+            "--phases=3",
+            "--epochs=1",
+            "--phase-size=200",
+            "--seeds",
+            "0",
+            "1",
+        ]
+        arguments += ["--methods", "mortal.py", "derpp", "--out", f"{name} it's $HOME", *flags]
+        variables |= {"STEPS": str(tmp_path / f"{name}.steps"), "OMP_NUM_THREADS": "1"}
+        return subprocess.Popen(
+            [sys.executable, "-m", "fastgcil", *arguments],
+            cwd=tmp_path,
+            env=environment() | variables,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    return start
+
+
+def finish(process, code=0):
+    said = process.communicate(timeout=200)[1]
+    assert process.returncode == code, said
+    return said
+
+
+@places
+def test_a_killed_or_preempted_worker_loses_no_run_and_none_is_done_twice(tmp_path, command, place):
+    finish(command("one", "--device=cpu"))
+    # SLURM sends SIGUSR2 before it takes a node away.
+    signals = ["SIGKILL", "SIGUSR2"] if place == "slurm" else ["SIGKILL"]
+    said = finish(command("many", *PLACES[place], SIGNALS=" ".join(signals)))
+    assert "Its runs go on from their last phase" in said
+    assert all((tmp_path / f"many.steps{name}").exists() for name in signals)
+    one, many = (
+        (tmp_path / f"{name} it's $HOME/results.csv").read_text() for name in ("one", "many")
+    )
+    assert many == one
+    one, many = ((tmp_path / f"{name}.steps").read_text().split() for name in ("one", "many"))
+    assert len(one) < len(many) <= len(one) + (1 + len(signals)) * STEPS_A_PHASE
+    assert len({*many}) >= 2
+    assert not list(tmp_path.rglob("*.pickle"))
+    logs = "".join(log.read_text() for log in tmp_path.glob("*/slurm/*.out"))
+    assert ("Requeued job" in logs) == (place == "slurm")
+
+
+@places
+def test_a_workers_error_reaches_the_user(command, place):
+    said = finish(command("faulty", *PLACES[place], "--methods", "mortal.py", FAULT="raise"), 1)
+    assert "ZeroDivisionError: my own fault" in said
+
+
+def test_workers_that_keep_dying_are_not_replaced_for_ever(tmp_path, monkeypatch):
+    class Doomed:
+        size, alive = 2, 0
+
+        def __len__(self):
+            return self.alive
+
+        def start(self, count):
+            self.alive += count
+
+        def wait(self):
+            self.alive -= 1
+            return ["got SIGKILL"]
+
+    monkeypatch.setattr(placement, "on_devices", lambda job, devices: nullcontext(Doomed()))
+    with pytest.raises(fg.WorkerError, match="7 workers died without finishing a phase"):
+        tiny_sweep(tmp_path, device=["cpu", "cpu"])
+
+
+@pytest.mark.slurm
+def test_the_cluster_finishes_and_reports_after_the_command_is_gone(tmp_path, command):
+    process = command("alone", *PLACES["slurm"])
+    assert any("Sent 2 workers" in line for line in process.stderr)
+    process.kill()
+    (tmp_path / "mortal.py").write_text("raise SystemExit('edited since')")
+    folder, deadline = tmp_path / "alone it's $HOME", time.monotonic() + 120
+    while not (folder / "samples.png").exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert str(fg.status(folder)).startswith("4 done, 0 running, 0 failed, 0 left")
+    assert len((folder / "summary.csv").read_text().splitlines()) == 3
+
+
+@pytest.mark.slurm
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"partition": "nowhere"}, "(?s)SLURM refused the job.*partition"),
+        ({"array": "0-9"}, "sets SLURM's array itself"),
+        ({"comment": "a\nrm"}, "not an option of sbatch"),
+        ({"time": "1:00:00"}, "time, in minutes"),
+    ],
+)
+def test_bad_options_for_slurm_are_named(tmp_path, options, cause):
+    with pytest.raises(fg.InputError, match=cause):
+        tiny_sweep(tmp_path, slurm={"cpus_per_task": 1} | options)
+
+
+def test_a_second_command_leaves_a_claimed_run_alone_and_takes_it_when_it_falls_free(
+    tmp_path, capsys
+):
+    tiny_sweep(tmp_path, ["er"], phases=1, vary={"learning_rate": [1e30]})
+    lock, seen = claims.claim(tmp_path / "runs/longtail/remix/seed-1"), []
+
+    def watch():
+        while len(fg.status(tmp_path).done) < 2:
+            time.sleep(0.05)
+        seen.append(str(fg.status(tmp_path)))
+        lock.close()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    tiny_sweep(tmp_path, seeds=[0, 1, 2], phases=1)
+    watcher.join()
+    assert seen[0].startswith("2 done, 1 running, 1 failed, 0 left")
+    assert "running  remix on longtail, seed 1: 0 of 1 phases done" in seen[0]
+    assert main(["status", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.startswith("3 done, 0 running, 1 failed, 0 left")
+
+
+def test_a_large_store_is_mapped_by_workers_and_must_not_change(tmp_path, monkeypatch):
+    noise_store(300).save(tmp_path / "train.beton")
+    options = {"data": fg.Store.open(tmp_path / "train.beton"), "validation": 0.2, "phases": 1}
+    expected, do = figures(tiny_sweep(tmp_path / "here", **options)), placement.Placement.do
+
+    def through_a_file(self, own, narrator):
+        own.save(tmp_path / "job")
+        do(self, job.Job.load(tmp_path / "job"), narrator)
+
+    monkeypatch.setattr(job, "MOST_BYTES_COPIED", 1000)
+    monkeypatch.setattr(placement.Placement, "do", through_a_file)
+    assert figures(tiny_sweep(tmp_path / "there", **options)) == expected
+    assert (tmp_path / "job").stat().st_size < (tmp_path / "train.beton").stat().st_size / 2
+    os.utime(tmp_path / "train.beton", (0, 0))
+    with pytest.raises(fg.InputError, match="has changed since the start"):
+        job.Job.load(tmp_path / "job")
+
+
+@pytest.mark.gpu
+def test_two_gpus_give_the_figures_of_one(tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    one, two = (
+        figures(
+            tiny_sweep(tmp_path / str(len(devices)), seeds=range(4), device=devices, engine="fused")
+        )
+        for devices in (["cuda:0"], ["cuda:0", "cuda:1"])
+    )
+    assert one == two
