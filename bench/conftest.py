@@ -21,7 +21,15 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     # Once FFCV's threads have run, OpenMP stops spinning, which slows the other rivals.
-    suites = ["test_engines", "test_training", "test_herding", "test_loader", "test_data"]
+    suites = [
+        "test_engines",
+        "test_training",
+        "test_herding",
+        "test_loader",
+        "test_data",
+        "test_sweeps",
+        "test_calls",
+    ]
     items.sort(key=lambda item: (suites.index(item.path.stem), "FFCV" in item.name))
 
 

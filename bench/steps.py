@@ -1,12 +1,27 @@
 """A step of the paper's experiment, for the suites to time."""
 
+from dataclasses import dataclass
+
 import torch
+import torch.nn.functional as F
 
 import fastgcil as fg
 from fastgcil.engine.methods import as_method
 from fastgcil.engine.pixels import place
 from fastgcil.engine.rows import NO_ROWS
 from fastgcil.engine.train.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Smoothed(fg.ER):
+    """A user's method that differs from `er` in its loss alone."""
+
+    name: str = "own-loss"
+
+    def loss(self, outputs):
+        spread = -(outputs.logits.log_softmax(1) * outputs.seen).sum(1).mean() / outputs.seen.sum()
+        penalty = 0.01 * outputs.features.square().mean()
+        return 0.9 * F.cross_entropy(outputs.logits, outputs.targets) + 0.1 * spread + penalty
 
 
 def begun(lane, store, method, phase, runtime, seed=0, compiled=False):

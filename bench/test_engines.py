@@ -7,7 +7,7 @@ import torch
 
 from bench import targets
 from bench.peers.grouped import Grouped
-from bench.steps import begun
+from bench.steps import Smoothed, begun
 from fastgcil.engine.devices import as_device
 from fastgcil.engine.train.capture import record_graph
 from fastgcil.engine.train.lanes import new_lane
@@ -55,18 +55,26 @@ def start(crew, steps):
         crew.start(step)
 
 
-@pytest.mark.parametrize(("runs", "a_launch"), [(5, 5), (5, 3), (5, 1), (1, 1), (8, 8)])
-def test_fused(measure, stores, runtime, monkeypatch, runs, a_launch):
-    monkeypatch.setattr("fastgcil.engine.fused.seats.RUNS_A_LAUNCH", a_launch)
+def captured_crews(store, runtime, runs, method="remix"):
     work = []
-    for crew, steps in crews(stores(), runtime, runs).items():
+    for crew, steps in crews(store, runtime, runs, method).items():
         lane = new_lane(runtime.device)
         start(crew, steps)
         lane.settle()
         with lane.active():
             work.append((lane, partial(start, crew, steps), lane.prepare(crew)))
+    return work
+
+
+@pytest.mark.parametrize(("runs", "a_launch"), [(5, 5), (5, 3), (5, 1), (1, 1), (8, 8)])
+def test_fused(measure, stores, runtime, monkeypatch, runs, a_launch):
+    monkeypatch.setattr("fastgcil.engine.fused.seats.RUNS_A_LAUNCH", a_launch)
     name = "fastgcil" if a_launch == runs else f"fastgcil, {a_launch} to a launch"
-    time_lanes(measure, runs, name, work)
+    time_lanes(measure, runs, name, captured_crews(stores(), runtime, runs))
+
+
+def test_fused_with_a_users_loss(measure, stores, runtime):
+    time_lanes(measure, 5, "fastgcil, own loss", captured_crews(stores(), runtime, 5, Smoothed()))
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])

@@ -9,7 +9,7 @@ import fastgcil as fg
 from bench.conftest import CORES
 from bench.peers import textbook
 from bench.process import run_module
-from bench.steps import begun
+from bench.steps import Smoothed, begun
 from fastgcil.engine.devices import as_device
 from fastgcil.engine.methods import METHODS
 from fastgcil.engine.train import references
@@ -67,7 +67,11 @@ def prepared(stores, device):
         yield make
 
 
-@pytest.mark.parametrize(("method", "phase"), [*((name, 20) for name in METHODS), ("gem", 2)])
+@pytest.mark.parametrize(
+    ("method", "phase"),
+    [*((name, 20) for name in [*METHODS, Smoothed()]), ("gem", 2)],
+    ids=lambda x: getattr(x, "name", x),
+)
 def test_method(measure, benchmark, prepared, device, method, phase):
     if device != "cpu":
         torch.cuda.reset_peak_memory_stats()
@@ -75,7 +79,7 @@ def test_method(measure, benchmark, prepared, device, method, phase):
     measure(
         steps,
         f"Steps of one run on {device}",
-        f"{method}, phase {phase}",
+        f"{getattr(method, 'name', method)}, phase {phase}",
         "fastgcil",
         images=images,
         seconds=3,

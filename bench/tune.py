@@ -24,9 +24,8 @@ from fastgcil.kernels.resnet.launch import compile_all
 
 RUNS = 5
 MOST_SHARED = {"sm_90": 227 * 1024, "sm_80": 99 * 1024}
-# Another release of Triton takes a few registers more or less, and none may spill.
-MOST_REGISTERS = 248
 LOAD_MICROSECONDS = 0.5
+ALONE = 0.25  # How much a step of one run counts, beside a step of five.
 
 
 def estimate(launch, runs):
@@ -63,23 +62,19 @@ class Tuner:
         ]
 
     def score(self, kind, job, tile):
-        """Microseconds in a step of five runs and in one of one, with `gather`'s for the shares."""
+        """Microseconds in a step, with those that `gather` needs for the filter's shares."""
         total, launches = 0, self.launches(kind, job, tile)
         with suppress(RuntimeError):  # Triton can't compile every shape.
             compile_all(launch for launch, _ in launches)
             for launch, uses in launches:
                 count, form = floors.count(launch, RUNS), launch.arguments[-1]
-                if (
-                    count.spilled
-                    or count.registers > MOST_REGISTERS
-                    or count.shared > MOST_SHARED[self.section]
-                ):
+                if count.spilled or count.shared > MOST_SHARED[self.section]:
                     return math.inf
                 shares = count.programs // form.slices * form.copies * form.to_filter
                 gathered = 36 * shares * form.own_channels * form.read_channels
                 total += uses * (
                     self.cost(launch, RUNS)
-                    + self.cost(launch, 1)
+                    + ALONE * self.cost(launch, 1)
                     + gathered / floors.BYTES_A_MICROSECOND
                 )
             return total

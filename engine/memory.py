@@ -10,7 +10,7 @@ from torch import Tensor
 from fastgcil.engine.errors import require_whole
 from fastgcil.engine.herding import herd
 from fastgcil.engine.replay import NOWHERE, written
-from fastgcil.engine.rows import NO_ROWS, Labels, Rows
+from fastgcil.engine.rows import NO_ROWS, Labels, Rows, as_mask
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Herding(MemoryPolicy):
         require_whole("per_class", self.per_class, 0)
 
     def update(self, kept: Rows, arrival: Arrival) -> Rows:
-        candidates = np.union1d(kept, arrival.rows)
+        candidates = np.flatnonzero(as_mask(len(arrival.labels), kept, arrival.rows))
         picks = herd(arrival.features(candidates), arrival.labels[candidates], self.per_class)
         return candidates[picks]
 
@@ -81,7 +81,8 @@ class BudgetHerding(MemoryPolicy):
 
     def update(self, kept: Rows, arrival: Arrival) -> Rows:
         labels = arrival.labels
-        quota = self.total // len(np.union1d(labels[arrival.earlier], labels[arrival.rows]))
+        seen = np.bincount(labels[np.concatenate([arrival.earlier, arrival.rows])])
+        quota = self.total // int(np.count_nonzero(seen))
         returning = np.isin(labels[kept], labels[arrival.rows])
         herded = Herding(quota).update(kept[returning], arrival)
         return _first_of_each_class(np.concatenate([kept[~returning], herded]), labels, quota)

@@ -57,6 +57,13 @@ def as_rows(selection: Any, total: int, what: str = "Rows") -> Rows:
     return rows
 
 
+def as_mask(total: int, *parts: Rows) -> NDArray[np.bool_]:
+    mask = np.zeros(total, np.bool_)
+    for rows in parts:
+        mask[rows] = True
+    return mask
+
+
 def merge(*parts: Rows) -> Rows:
     """Each row once, in the order of first mention."""
     rows = np.concatenate(parts)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fastgcil.engine.errors import InputError
 from fastgcil.engine.files import PathLike, read_json, write_json
-from fastgcil.engine.rows import Labels, Rows, as_labels, as_rows
+from fastgcil.engine.rows import Labels, Rows, as_labels, as_mask, as_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +23,7 @@ class Phase:
 
     @property
     def mask(self) -> NDArray[np.bool_]:
-        mask = np.zeros(self.total, np.bool_)
-        mask[self.indices] = True
-        return mask
+        return as_mask(self.total, self.indices)
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from fastgcil.engine.data import sidecar
+from fastgcil.engine.data.blobs import Image
 from fastgcil.engine.data.prepare import building
 from fastgcil.engine.data.store import Store
 from fastgcil.engine.rows import Rows
 
 BLOCK = tarfile.BLOCKSIZE
+CHECKSUM = slice(148, 154)  # Six octal digits in a header: the sum of its bytes.
 LABEL = np.dtype("<i8")
 
 
@@ -38,24 +40,38 @@ def export(
 def _write_tar(path: Path, store: Store) -> list[str]:
     """A sample is raw HWC bytes (`.bin`) and an int64 (`.cls`). Returns its line of the index."""
     summarizer, labels = sidecar.Summarizer(), store.labels.astype(LABEL)
-    lines: list[str] = []
+    digits, first = max(8, len(str(len(store) - 1))), 0
     with path.open("wb") as file:
         for images in store.chunks():
             summarizer.add(images)
-            for image in images:
-                row, parts = len(lines), []
-                for ending, content in (("bin", image.tobytes()), ("cls", labels[row].tobytes())):
-                    member = tarfile.TarInfo(f"{row:08}.{ending}")
-                    member.size = len(content)
-                    file.write(member.tobuf(tarfile.USTAR_FORMAT))
-                    parts.append(f"{ending} {file.tell()} {member.size} {member.name}")
-                    file.write(content + bytes(-len(content) % BLOCK))
-                lines.append(" ".join(parts))
+            rows = np.arange(first, first := first + len(images))
+            pixels = _members(rows, digits, "bin", images.reshape(len(rows), -1))
+            ids = _members(rows, digits, "cls", labels[rows, None].view(np.uint8))
+            file.write(np.hstack([pixels, ids]).data)
         file.write(bytes(2 * BLOCK))
     sidecar.write(
         path, path, store.about, summarizer.finish(store.labels, store.shape), store.shape
     )
-    return lines
+    size, label_at = images[0].size, pixels.shape[1] + BLOCK
+    return [
+        f"bin {start + BLOCK} {size} {name}.bin cls {start + label_at} {LABEL.itemsize} {name}.cls"
+        for row in range(len(store))
+        for start, name in [(row * (label_at + BLOCK), str(row).zfill(digits))]
+    ]
+
+
+def _members(rows: Rows, digits: int, ending: str, contents: Image) -> Image:
+    """A tar's header and padded content for each row. Headers differ in name and checksum alone."""
+    member = tarfile.TarInfo(f"{'0' * digits}.{ending}")
+    member.size = size = contents.shape[1]
+    header = member.tobuf(tarfile.USTAR_FORMAT)
+    members = np.zeros((len(rows), BLOCK + size + -size % BLOCK), np.uint8)
+    members[:, :BLOCK], members[:, BLOCK : BLOCK + size] = list(header), contents
+    number = rows[:, None] // 10 ** np.arange(digits)[::-1] % 10
+    checksum = int(header[CHECKSUM], 8) + number.sum(1, keepdims=True)
+    members[:, :digits] = ord("0") + number
+    members[:, CHECKSUM] = ord("0") + checksum // 8 ** np.arange(6)[::-1] % 8
+    return members
 
 
 def _write_index(path: Path, lines: list[str]) -> None:

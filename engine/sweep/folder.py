@@ -102,14 +102,11 @@ class RunFolder:
 
     def keep_stream(self, scenario: str, seed: int, sampled: Stream) -> None:
         """Unless runs here have used one, which another NumPy might not draw again."""
-        if not self._stream_path(scenario, seed).exists():
-            sampled.save(self._stream_path(scenario, seed))
+        if not stream_path(self.root, scenario, seed).exists():
+            sampled.save(stream_path(self.root, scenario, seed))
 
     def stream(self, scenario: str, seed: int, labels: Labels) -> Stream:
-        return Stream.load(self._stream_path(scenario, seed), labels)
-
-    def _stream_path(self, scenario: str, seed: int) -> Path:
-        return self.root / "streams" / f"{scenario}-seed-{seed}.json"
+        return Stream.load(stream_path(self.root, scenario, seed), labels)
 
     def report(self) -> Results:
         """Under the lock, so that the last to write is the last that read."""
@@ -142,6 +139,10 @@ class RunFolder:
             with replacing(folder / CHECKPOINT) as scratch:
                 scratch.write_bytes(save(tensors, metadata))
         write_json(folder / RECORD, document)
+
+
+def stream_path(root: Path, scenario: str, seed: int) -> Path:
+    return root / "streams" / f"{scenario}-seed-{seed}.json"
 
 
 def _without_code(settings: Any) -> Any:

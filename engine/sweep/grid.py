@@ -25,7 +25,7 @@ from fastgcil.engine.stream import Stream
 from fastgcil.engine.sweep import board
 from fastgcil.engine.sweep.describe import describe_sweep
 from fastgcil.engine.sweep.engines import obstacle, refusal
-from fastgcil.engine.sweep.folder import RunFolder
+from fastgcil.engine.sweep.folder import RunFolder, stream_path
 from fastgcil.engine.sweep.job import Job
 from fastgcil.engine.sweep.placement import Device, Placement
 from fastgcil.engine.sweep.progress import Narrator, duration
@@ -95,6 +95,7 @@ def sweep(
         if rows is None
         else world.scenario.sample_among(train.labels, rows, seed)
         for (name, world), seed in product(worlds.items(), seeds)
+        if seed == seeds[0] or not stream_path(root, name, seed).exists()
     }
     tested = np.bincount(test.labels, minlength=train.classes) > 0
     origin = test.origin if rows is None else test.title

@@ -14,7 +14,7 @@ from fastgcil.engine.errors import InputError
 from fastgcil.engine.memory import Arrival, Reservoir
 from fastgcil.engine.methods.base import Method
 from fastgcil.engine.models.network import Network
-from fastgcil.engine.rows import NO_ROWS, Rows, as_rows
+from fastgcil.engine.rows import NO_ROWS, Rows, as_mask, as_rows
 from fastgcil.engine.seeds import generator
 from fastgcil.engine.stream import Stream
 from fastgcil.engine.train.settings import Training
@@ -134,7 +134,7 @@ class Schedule:
     def _among(self, chosen: Rows, new: Rows, kept: Rows, origin: str) -> Rows:
         """No other images are at hand, in the experiment or on the device."""
         rows = as_rows(chosen, len(self.stream.labels), origin)
-        if not np.isin(rows, np.concatenate([new, kept])).all():
+        if not as_mask(len(self.stream.labels), new, kept)[rows].all():
             raise InputError(f"{origin} gives rows that are neither new nor in the memory.")
         return rows
 
@@ -160,8 +160,7 @@ class Schedule:
 
     def _work(self, number: int, kept: Rows) -> tuple[Rows, list[Rows], Load]:
         method, new, rows = self.method, self.stream[number - 1].indices, self._rows(number, kept)
-        is_kept = np.zeros(len(self.stream.labels), np.bool_)
-        is_kept[kept] = True
+        is_kept = as_mask(len(self.stream.labels), kept)
         past = [phase.indices[is_kept[phase.indices]] for phase in self.stream[: number - 1]]
         origin = f"{type(method).__name__}.references"
         groups = [

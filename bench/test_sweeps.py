@@ -1,0 +1,67 @@
+"""Sweeps as a whole: two workers beside one, and the bookkeeping of many runs."""
+
+import numpy as np
+import pytest
+
+import fastgcil as fg
+from bench.conftest import CORES
+from bench.process import run_module
+from fastgcil.engine.records import PhaseRecord
+from fastgcil.engine.train.run import Run
+
+GRIDS = {
+    "5 seeds": (5, {}),
+    "1,000 seeds": (1000, {}),
+    "200 settings of 5 seeds": (
+        5,
+        {"alpha": np.arange(1, 21) / 10, "learning_rate": np.arange(1, 11) / 100},
+    ),
+}
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_workers(measure, stores, limit_threads, tmp_path, workers):
+    if len(CORES) < 2:
+        pytest.skip("needs two cores")
+    for split, store in {"train": stores(), "test": stores(500)}.items():
+        store.save(tmp_path / f"{split}.beton")
+    limit_threads(workers)
+    command = ["run", "--data", tmp_path, "--out", tmp_path / "out", "--device", *["cpu"] * workers]
+    command += ["--seeds", 0, 1, "--phases", 2, "--epochs", 12]
+
+    def work():
+        return run_module("fastgcil", *command, OMP_NUM_THREADS=str(workers))
+
+    row, column = "2 runs of 2 phases of 12 epochs", f"{workers} on a core each"
+    measure(work, "Workers, whole process", row, column, rounds=1)
+
+
+def untrained(run, setting, lane):
+    """In place of a run's training: a record of made-up figures, saved once."""
+    rng, labels = np.random.default_rng(run.record.seed), setting.train.labels
+    for phase in run.schedule.stream:
+        counts, correct = (
+            np.bincount(labels[phase.indices], minlength=100),
+            rng.integers(99, size=100),
+        )
+        run.record.phases.append(
+            PhaseRecord(counts.tolist(), correct.tolist(), correct.mean(), 1, 0, 0, 0, 0, 0, 0)
+        )
+    run.save(run.record, None)
+    yield 1
+
+
+@pytest.mark.parametrize("call", ["sweep, less training", "sweep, all done", "report", "status"])
+@pytest.mark.parametrize("grid", GRIDS)
+def test_bookkeeping(measure, stores, tmp_path_factory, monkeypatch, grid, call):
+    monkeypatch.setattr(Run, "work", untrained)
+    out, (seeds, vary) = tmp_path_factory.getbasetemp() / grid, GRIDS[grid]
+    options = {"out": out, "data": (stores(), stores(10_000)), "vary": vary, "quiet": True}
+
+    def sweep():
+        fg.sweep(seeds=range(seeds), device="cpu", **options)
+
+    if call != "sweep, less training" and not out.exists():
+        sweep()
+    work = sweep if call.startswith("sweep") else lambda: run_module("fastgcil", call, out)
+    measure(work, "Bookkeeping for runs of 20 phases", grid, call, rounds=1)
