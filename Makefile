@@ -2,7 +2,7 @@ PYTHON ?= python3
 REPORTS ?= reports
 BIN := .venv/bin
 
-.PHONY: run test lint peers bench gpu-check
+.PHONY: run test lint peers bench gpu-check reproduce
 
 run: .venv/installed
 	$(BIN)/python recipes/remix_longtail.py --quick --methods finetune er remix
@@ -24,9 +24,14 @@ bench: .venv/installed
 	$(BIN)/python -m pytest bench --benchmark-json="$(REPORTS)/bench.json" --benchmark-quiet $(ARGS)
 	$(BIN)/python -m bench.report "$(REPORTS)" "$(REPORTS)/bench.json"
 
-# Installs nothing, so that it works offline: with no .venv it uses the machine's own packages.
+# These two install nothing, so that they work offline: with no .venv they use the machine's packages.
+OFFLINE := PYTHONPATH=src $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+
 gpu-check:
-	PYTHONPATH=src $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m bench.gpu_check "$(REPORTS)/gpu-check.json" $(ARGS)
+	$(OFFLINE) -m bench.gpu_check "$(REPORTS)/gpu-check.json" $(ARGS)
+
+reproduce:
+	$(OFFLINE) -m bench.reproduce $(ARGS)
 
 # In two steps, so that numba-cuda takes torch's CUDA toolkit. In one, pip picks the newest toolkit
 # and then looks for an older torch that accepts it.

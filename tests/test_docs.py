@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import fastgcil as fg
+from fastgcil.engine.cli.main import main
 from tests.helpers import ROOT
+from tests.sources import put
 
 
 def examples(page):
@@ -20,14 +22,14 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 def run(page, blocks=slice(None)):
-    names = {}
+    names = {"__name__": __name__}
     exec("\n".join(examples(ROOT / "docs" / page)[blocks]), names)
     return names
 
 
 def test_every_page_with_examples_is_tested_here():
     pages = {page.stem for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if examples(page)}
-    assert pages == {"data", "loader", "scenarios", "sweeps"}
+    assert pages == {"data", "grids", "loader", "own-work", "scenarios", "sweeps"}
 
 
 def test_data():
@@ -42,6 +44,31 @@ def test_scenarios():
 
 def test_sweeps():
     assert [run.finished for run in run("sweeps.md")["results"].runs] == [True] * 4
+
+
+def test_grids():
+    frame = run("grids.md")["frame"]
+    assert frame.method.value_counts().to_dict() == {"remix": 4, "er": 2}
+
+
+def test_own_work():
+    names = run("own-work.md")
+    assert names["exemplars"].shape == (60, 16, 16, 3)
+    assert names["trained"].seen[names["guesses"]].all()
+
+
+def test_the_manuals_way_from_photos_to_a_table(tmp_path):
+    page, train = ROOT / "docs/own-work.md", fg.load("synthetic")[0]
+    for row, image in enumerate(train.read(range(1000)).numpy()):
+        put(tmp_path / f"photos/kind {train.labels[row]}/{row}.png", image)
+    (tmp_path / "mine.py").write_text(examples(page)[0])
+    commands = re.search(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)[1]
+    for command in commands.replace("\\\n", "").splitlines():
+        smaller = ["--epochs=1", "--depth=8", "--phases=2"] * ("run" in command.split())
+        assert main([*command.split()[1:], *smaller]) == 0
+    lines = (tmp_path / "runs/tuning/summary.tex").read_text().splitlines()
+    rows = [line.split(" & ")[1:4] for line in lines if line.startswith("longtail")]
+    assert rows == [["er", "--", "2"], *(["anchored", w, "2"] for w in ("0.1", "1.0", "10.0"))]
 
 
 def test_the_plain_loop_learns_and_keeps_its_quota():

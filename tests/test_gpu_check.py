@@ -3,7 +3,10 @@
 import json
 import sys
 
-from bench import gpu_check, targets
+import pytest
+
+import fastgcil as fg
+from bench import gpu_check, reproduce, targets
 from tests.helpers import python
 
 
@@ -42,6 +45,18 @@ def test_targets_are_worked_out_from_what_was_measured_and_no_more():
     report |= {"c": steps("1 run(s)", fastgcil=9), targets.COMPILING: {"figures": {"seconds": 41}}}
     assert targets.measured(report) == [None, 2.5, None, None, 41, None]
     assert targets.table(report).count("not measured") == 4
+
+
+def test_reproducing_stops_in_time_goes_on_and_leaves_no_checkpoints(tmp_path):
+    call = ["-m", "bench.reproduce", "table1", "--results", tmp_path, "--quick", "--epochs=1"]
+    call += ["--phases=2", "--seeds=0"]
+    with pytest.raises(AssertionError, match="The time is up"):
+        python(*call, "--seconds=0.2")
+    python(*call)
+    assert len((tmp_path / "cifar100/table1.csv").read_text().splitlines()) == 6
+    assert not list(tmp_path.rglob("*.safetensors"))
+    results = fg.report(tmp_path / "cifar100")
+    assert [row[-1].mean for row in reproduce.agreement(results, results).rows] == [0] * 5
 
 
 def test_the_sweeps_timer_counts_its_images(tmp_path):

@@ -15,6 +15,7 @@ from fastgcil.kernels.resnet.launch import compile_all
 from fastgcil.kernels.resnet.tiles import tiles_for
 
 RUNS_A_LAUNCH = 8
+TURNS_AHEAD = 4  # Enough to keep the device busy while the host ends a run's phase.
 
 
 class Driver:
@@ -29,7 +30,7 @@ class Driver:
 
     def take_turn(self) -> None:
         """Up to the next end of a phase, unless the device has enough to do."""
-        if self.lane.backlog() >= 2:
+        if self.lane.backlog() >= TURNS_AHEAD:
             return
         count = min(self.lane.steps_a_turn, *filter(None, self.left.values()))
         with self.lane.active():

@@ -99,6 +99,7 @@ class Run:
             samples = take_samples(step, train, kept)
             memory = {EXEMPLARS: torch.tensor(kept)} | ({LOGITS: stored} if len(stored) else {})
             self.save(record, weights | samples | memory)
+            yield 0  # The others' queues are refilled before the next plan is drawn.
             clock = time.perf_counter()
 
     def _set_up(self, setting: Setting, lane: Lane) -> tuple[Step, Rows, Tensor]:

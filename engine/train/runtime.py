@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
 
@@ -36,13 +36,15 @@ class Runtime:
     def applied(self) -> Iterator[None]:
         """Set torch's global switches, and restore the caller's afterwards."""
         threads, cudnn = torch.get_num_threads(), torch.backends.cudnn
+        cards = [self.device] if self.device.type == "cuda" else []
         torch.set_num_threads(self.threads)
         try:
             # By default cuDNN would round fp32 convolutions to TF32.
             with (
                 cudnn.flags(enabled=True, benchmark=True, allow_tf32=False),
                 torch.enable_grad(),
-                torch.random.fork_rng([self.device] if self.device.type == "cuda" else []),
+                torch.random.fork_rng(cards),
+                torch.cuda.device(self.device) if cards else nullcontext(),
             ):
                 yield
         finally:

@@ -23,9 +23,12 @@ class Launch:
 
 
 def compile_all(launches: Iterable[Launch]) -> None:
-    """On several cores. Launches that differ only in their addresses share one binary."""
+    """On several cores. Launches that differ only in their addresses share one binary.
+
+    One that doesn't compile raises its error when it is used.
+    """
     from triton import AsyncCompileMode
 
-    with ThreadPoolExecutor() as pool, AsyncCompileMode(pool):
+    with ThreadPoolExecutor() as pool, AsyncCompileMode(pool, ignore_errors=True):
         for launch in launches:
             launch.compile()

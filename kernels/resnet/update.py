@@ -34,7 +34,7 @@ def gather_kernel(
     if count == 0:
         return
     # These four count in sixteens, which tells the compiler that it may load several at once.
-    place, source = tl.load(piece) * 16, tl.load(piece + 1) * 16
+    place, source = tl.load(piece) * 16, tl.load(piece + 1).to(tl.int64) * 16
     length, stride = tl.load(piece + 2) * 16, tl.load(piece + 3) * 16
     tiles = tl.cdiv(count * tl.load(piece + 5), tl.load(piece + 6))
     shares, index = tl.maximum(tiles, 1) * tl.load(piece + 4), tl.arange(0, LENGTH)

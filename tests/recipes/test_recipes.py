@@ -1,6 +1,7 @@
 """The recipes as users run them, each in a process of its own."""
 
 import csv
+import json
 import subprocess
 import sys
 from itertools import product
@@ -50,6 +51,16 @@ def test_the_recipes_share_a_folder_and_its_runs(tmp_path):
     assert ablation == ["remix", "remix-v1", "remix-v2", "mixup", "er"]
     assert (folder / "figure2.pdf").stat().st_size < (folder / "accuracy.pdf").stat().st_size
     assert (folder / "runs/longtail/remix/seed-0/record.json").read_bytes() == first
+
+
+def test_the_follow_up_recipe_has_a_folder_and_a_metric_of_its_own(tmp_path):
+    printed = python(ROOT / "recipes/follow_up_benchmark.py", *SMALL, cwd=tmp_path)
+    folder = tmp_path / "runs/synthetic-follow-up-quick-phases2-epochs1"
+    grid = product(["uniform", "longtail"], ["er-reservoir", "derpp"], ["200", "500", "1000"])
+    assert table(folder / "follow-up.csv", "scenario", "method", "quota") == list(grid)
+    training = json.loads((folder / "sweep.json").read_text())["training"]
+    assert not any(training[key] for key in ("masked", "rate_drops", "momentum", "weight_decay"))
+    assert "follow-up benchmark's metric" in printed
 
 
 def test_a_killed_process_resumes_to_the_same_figures(tmp_path):

@@ -1,0 +1,81 @@
+"""The paper's results in calls of under nine minutes: `python -m bench.reproduce PART [FLAGS]`.
+
+Repeat a call until it exits with 0. Other flags go to the recipe. It leaves run folders that are
+small enough to commit: checkpoints are kept only for unfinished runs.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import fastgcil as fg
+from bench.process import ROOT, environment
+from fastgcil.engine.records import CHECKPOINT, MANIFEST
+from fastgcil.engine.report import formats
+from fastgcil.engine.report.metrics import Spread
+from fastgcil.engine.report.tables import Table
+
+FIRST_PHASES = ["--phases=4", "--methods", "er", "remix"]
+CHEAPEST_FIRST = ["finetune", "er", "cn", "remix", "full", "gem"]
+# Each part's sweeps in turn: the folder, the recipe and its flags.
+PARTS = {
+    "table1": [("cifar100", "table1", [])],
+    "precision": [
+        ("first-phases", "remix_longtail", [*FIRST_PHASES, "--engine=fused"]),
+        (
+            "first-phases-fp32",
+            "remix_longtail",
+            [*FIRST_PHASES, "--engine=torch", "--precision=fp32"],
+        ),
+    ],
+    "figure2": [("cifar100", "figure2", ["--methods", method]) for method in CHEAPEST_FIRST],
+}
+
+
+def advance(folder, recipe, flags, seconds):
+    """Whether the sweep ended in time."""
+    command = [sys.executable, ROOT / f"recipes/{recipe}.py", "--out", folder, *flags]
+    try:
+        if code := subprocess.run(command, env=environment(), timeout=seconds).returncode:
+            sys.exit(code)
+        return True
+    except subprocess.TimeoutExpired:
+        return False
+    finally:
+        if (folder / MANIFEST).exists():
+            for run in fg.report(folder).runs:
+                if run.finished:
+                    (run.folder(folder) / CHECKPOINT).unlink(missing_ok=True)
+
+
+def agreement(fused, exact):
+    rows = []
+    for ours, theirs in zip(fused.cells, exact.cells, strict=True):
+        means = [cell.accuracies.mean(1) for cell in (ours, theirs)]
+        rows.append([ours.method, *map(Spread.of, [*means, np.subtract(*means)])])
+    columns = ["method", "fused fp16", "torch fp32", "difference"]
+    return Table("Mean accuracy over the first phases, by seed", fused.data, columns, rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("--results", type=Path, default=ROOT / "results")
+    parser.add_argument("--seconds", type=float, default=510)
+    own, flags = parser.parse_known_args()
+    deadline = time.monotonic() + own.seconds
+    for name, recipe, fixed in PARTS[own.part]:
+        if not advance(own.results / name, recipe, [*fixed, *flags], deadline - time.monotonic()):
+            sys.exit("The time is up. The same call goes on.")
+    if own.part == "precision":
+        table = agreement(*(fg.report(own.results / name) for name, *_ in PARTS[own.part]))
+        (own.results / "precision.md").write_text(formats.markdown(table), encoding="utf-8")
+        print(formats.plain(table))
+
+
+if __name__ == "__main__":
+    main()
