@@ -30,7 +30,7 @@ def require_amount(name: str, value: object) -> None:
         raise InputError(f"{name} must be a finite number of 0 or more, not {value!r}.")
 
 
-def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+def require_choice(name: str, value: object, choices: Collection[str], more: str = "") -> None:
     """Refuse anything but one of `choices`."""
     if value not in choices:
-        raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
+        raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}{more}.")

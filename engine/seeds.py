@@ -1,6 +1,8 @@
 """Independent random generators, keyed by seed, purpose and phase."""
 
+import random
 import zlib
+from typing import Any
 
 import numpy as np
 
@@ -12,3 +14,11 @@ def generator(seed: int, purpose: str, *place: int) -> np.random.Generator:
     require_whole("A seed", seed, 0)
     key = (zlib.crc32(purpose.encode()), *place)
     return np.random.default_rng(np.random.SeedSequence(int(seed), spawn_key=key))
+
+
+def global_draws() -> tuple[object, ...]:
+    """It changes whenever code draws from the global generators, which no seed of a run fixes."""
+    import torch
+
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2], torch.get_rng_state().numpy().tobytes()

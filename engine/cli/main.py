@@ -62,7 +62,8 @@ def _status(flags: Namespace) -> int:
 def _check(flags: Namespace) -> int:
     for method in values.methods(flags.methods):
         fastgcil.check(method)
-        print(f"The loss of {method.name} can be captured.")
+        loss = "its own loss" if method.has_own_loss else "the default loss, cross-entropy"
+        print(f"{method.name} can be captured, with {loss}.")
     return 0
 
 

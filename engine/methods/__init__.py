@@ -3,7 +3,7 @@
 from dataclasses import fields
 
 from fastgcil.engine.errors import InputError, require_choice, require_whole
-from fastgcil.engine.memory import MemoryPolicy
+from fastgcil.engine.memory import MemoryPolicy, NoMemory
 from fastgcil.engine.methods.base import Method
 from fastgcil.engine.methods.cn import CN
 from fastgcil.engine.methods.derpp import DERpp
@@ -29,7 +29,8 @@ METHODS: dict[str, Method] = {method.name: method for method in (*_OF_THE_PAPER,
 def as_method(method: str | Method | type[Method]) -> Method:
     """From a built-in's name, a class or an instance, with its declaration checked."""
     if isinstance(method, str):
-        require_choice("method", method, METHODS)
+        own = ", or your own: a class in Python, and FILE.py on the command line"
+        require_choice("method", method, METHODS, own)
         return METHODS[method]
     kind = method if isinstance(method, type) else type(method)
     if not issubclass(kind, Method):
@@ -45,7 +46,25 @@ def as_method(method: str | Method | type[Method]) -> Method:
         raise InputError(f"memory of {method.name} must be a policy, such as fg.Herding(20).")
     if not isinstance(method.mixup, Mixup | None):
         raise InputError(f"mixup of {method.name} must be None or such as fg.Mixup(alpha=1.0).")
+    if (method.replay or method.stores_logits) and isinstance(method.memory, NoMemory):
+        raise InputError(f"{method.name} replays or stores logits, and has no memory. Give it one.")
+    _refuse_misspellings(method)
     return method
+
+
+def _refuse_misspellings(method: Method) -> None:
+    """Each would train, and silently be another method."""
+    for right, kind in (("memory", MemoryPolicy), ("mixup", Mixup)):
+        for name, value in vars(method).items():
+            if (
+                name != right
+                and isinstance(value, kind)
+                and getattr(method, right) in (None, NoMemory())
+            ):
+                raise InputError(f"{name} of {method.name} has no effect. The field is `{right}`.")
+    for name in dir(method) if not method.has_own_loss else ():
+        if "loss" in name and name != "loss" and callable(getattr(method, name)):
+            raise InputError(f"{name} of {method.name} would never be called. Name it `loss`.")
 
 
 def _require_fields(kind: type[Method]) -> None:

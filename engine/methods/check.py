@@ -3,26 +3,23 @@
 The loss runs on tensors that have shapes and no values, which is all that a graph may rely on.
 """
 
-import random
-import sysconfig
 import traceback
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fastgcil.engine.blame import Blamed, Line, blaming
 from fastgcil.engine.errors import InputError
 from fastgcil.engine.methods import as_method
 from fastgcil.engine.methods.base import Method
-from fastgcil.engine.methods.outputs import Outputs
+from fastgcil.engine.methods.outputs import Exemplars, Outputs
+from fastgcil.engine.seeds import global_draws
 from fastgcil.engine.train.context import Context
 from fastgcil.engine.train.schedule import Load
 
@@ -50,32 +47,9 @@ _READING |= {"__bool__", "__int__", "__float__", "__index__", "__format__", "__c
 _SHAPING = {"nonzero", "masked_select", "unique", "unique_consecutive", "bincount", "argwhere"}
 
 
-class NotCapturable(InputError):
-    """The message has the line and the reason."""
-
-
-@dataclass(frozen=True)
-class Line:
-    file: str
-    number: int
-    text: str
-
-    @classmethod
-    def last_of(cls, frames: Iterable[traceback.FrameSummary]) -> "Line":
-        """The innermost that is neither torch's, nor Python's own, nor the engine's."""
-        here = Path(__file__)
-        foreign = str(Path(torch.__file__).parent), str(here), str(here.with_name("outputs.py"))
-        foreign += (str(here.parents[1] / "train"), f"{sysconfig.get_path('stdlib')}/traceback")  # type: ignore[assignment]
-        *_, frame = (frame for frame in frames if not frame.filename.startswith(foreign))
-        return cls(frame.filename, frame.lineno or 0, frame.line or "")
-
-    def error(self, reason: str) -> NotCapturable:
-        return NotCapturable(f"{self.file}:{self.number}: {self.text}\n{reason}.")
-
-
-def _refuse(reason: str, line: Line | None = None) -> NotCapturable:
+def _refuse(reason: str, line: Line | None = None) -> Blamed:
     line = line or Line.last_of(traceback.extract_stack())
-    return line.error(f"A GPU can't capture this line: {reason}")
+    return Blamed(f"{line}\nA GPU can't capture this line: {reason}.")
 
 
 class _Calls(TorchFunctionMode):
@@ -83,7 +57,7 @@ class _Calls(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.log: list[tuple[Line, str]] = []
+        self.log: list[tuple[Line | None, str]] = []
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
@@ -123,43 +97,58 @@ class _Operations(TorchDispatchMode):
         return operation(*arguments, **keywords or {})
 
 
-def _draws() -> tuple[object, ...]:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2]
-
-
 def check(
     method: str | Method | type[Method], batch_size: int = 128, classes: int = 100, width: int = 64
 ) -> None:
-    """Raise an `InputError` that names the line, if the method's loss can't be captured."""
-    method = as_method(method)
-    lines, logs, draws = batch_size * (1 + method.replay), [], _draws()
+    """Raise an `InputError` that names the line, if the method fails or can't be captured."""
+    method, logs, draws = as_method(method), [], global_draws()
     for _ in range(CALLS):
-        logits = torch.empty(lines, classes, device="meta", requires_grad=True)
-        features = logits.new_empty(lines, width).requires_grad_()
-        targets = logits.detach() if method.mixup else logits.new_empty(lines, dtype=torch.int64)
-        cursor = logits.new_empty(1, dtype=torch.int64)
-        context = Context(method, [Load(lines, 1, lines, (), 1)], classes, logits.detach(), cursor)
-        teacher = logits.detach() if method.teacher else None
-        outputs = Outputs(logits.clone(), features, targets, logits, context, teacher)
-        try:
-            with _Calls() as calls, _Operations():  # type: ignore[no-untyped-call]
-                loss = method.loss(outputs)
-        except NotCapturable:
-            raise
-        except Exception as error:  # Whatever the loss raises, its author wants the line.
-            line = Line.last_of(traceback.extract_tb(error.__traceback__))
-            raise line.error(f"{type(error).__name__}: {str(error).rstrip('.')}") from error
-        if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
-            raise InputError(
-                f"The loss of {method.name} must be one number, as a tensor that depends on the "
-                "logits or the features."
-            )
+        outputs = _outputs(method, batch_size, classes, width, "meta")
+        with blaming(f"The loss of {method.name}"), _Calls() as calls, _Operations():  # type: ignore[no-untyped-call]
+            method.loss(outputs)
         logs.append(calls.log)
     for log in logs[1:]:
         for first, again in zip_longest(logs[0], log):
             if first != again:
                 raise _refuse(STATE, (again or first)[0])
-    if _draws() != draws:  # A random branch that happened to fall the same way each time.
+    if global_draws() != draws:  # A random branch that happened to fall the same way each time.
         code = method.loss.__code__
         raise _refuse(STATE, Line(code.co_filename, code.co_firstlineno, "def loss"))
+    try_out(method, batch_size, classes, width)
+
+
+def try_out(method: Method, batch_size: int, classes: int, width: int) -> None:
+    """Call the loss and the prediction once on a CPU, which asks nothing more of them."""
+    outputs = _outputs(method, batch_size, classes, width, "cpu")
+    with blaming(f"The loss of {method.name}"), torch.enable_grad(), torch.random.fork_rng([]):
+        loss = method.loss(outputs)
+    if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
+        raise InputError(
+            f"The loss of {method.name} must be one number, as a tensor that depends on the "
+            "logits or the features."
+        )
+    logits, features = outputs.raw_logits.detach(), outputs.features.detach()
+    exemplars = Exemplars(torch.arange(len(logits)) % classes, lambda: features)
+    with blaming(f"predict of {method.name}"), torch.no_grad():
+        scores = method.predict(logits, features, exemplars)
+    if not isinstance(scores, Tensor) or scores.shape != logits.shape:
+        raise InputError(f"predict of {method.name} must give a score for each image and class.")
+
+
+def _outputs(method: Method, batch_size: int, classes: int, width: int, device: str) -> Outputs:
+    """As in a run's first step."""
+    lines = batch_size * (1 + method.replay)
+    logits, features = (
+        torch.arange(lines * columns, device=device).float().sin().view(lines, columns)
+        for columns in (classes, width)
+    )
+    targets = logits.softmax(1) if method.mixup else torch.arange(lines, device=device) % classes
+    cursor = logits.new_zeros(1, dtype=torch.int64)
+    context = Context(method, [Load(lines, 1, lines, (), 1)], classes, logits, cursor)
+    context.classes[::2] = True
+    teacher = logits.clone() if method.teacher else None
+    with torch.enable_grad():
+        raw = logits.requires_grad_().clone()
+        return Outputs(
+            raw.clone(), features.requires_grad_().clone(), targets, raw, context, teacher
+        )

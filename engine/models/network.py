@@ -1,16 +1,18 @@
 """A backbone and a head, with initial weights that a seed fixes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 
+from fastgcil.engine.blame import blaming
 from fastgcil.engine.errors import InputError
 from fastgcil.engine.models.heads import Head, LinearHead
 from fastgcil.engine.models.resnet import ResNet
 from fastgcil.engine.models.resnet18 import resnet18
 from fastgcil.engine.seeds import generator
-from fastgcil.engine.train.settings import Model
+from fastgcil.engine.train.settings import Model, require_model
 
 # Finite, because a soft target of zero times minus infinity is NaN.
 UNSEEN_LOGIT = -1e4
@@ -26,6 +28,7 @@ class Network(nn.Module):
         self, depth: int, head: type[Head], classes: int, seed: int, model: Model = "resnet"
     ) -> None:
         super().__init__()
+        require_model(model)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(generator(seed, "weights").integers(1 << 63)))
             if model == "resnet":
@@ -39,7 +42,8 @@ class Network(nn.Module):
         return logits
 
     def _take(self, build: Callable[[int], object], head: type[Head], classes: int) -> None:
-        model = build(classes)
+        with blaming("A model is built from one argument, the number of classes."):
+            model = build(classes)
         own = getattr(model, "head", None)
         if not (
             isinstance(model, nn.Module)
@@ -58,10 +62,15 @@ class Network(nn.Module):
         self.backbone, self.head = Features(model), own
 
     def fit(self, shape: tuple[int, int], classes: int) -> "Network":
-        """Try a user's model on two blank images. It keeps channels last if it can."""
+        """Try a user's model on two made-up images. It keeps channels last if it can."""
         if isinstance(self.backbone, ResNet):
             return self
-        images = torch.zeros(2, 3, *shape).to(memory_format=self.layout)
+        images = (
+            torch.arange(6.0 * shape[0] * shape[1])
+            .sin()
+            .view(2, 3, *shape)
+            .to(memory_format=self.layout)
+        )
         try:
             with torch.no_grad():
                 features = self.eval().backbone(images)
@@ -78,8 +87,27 @@ class Network(nn.Module):
             )
         if {parameter.dtype for parameter in self.parameters()} != {torch.float32}:
             raise InputError("The model's parameters must be float32; --precision does the rest.")
+        self._require_plain_forward(images)
         self.width = shapes[0][1]
         return self.train()
+
+    @torch.no_grad()
+    def _require_plain_forward(self, images: Tensor) -> None:
+        """The model's own `forward` is never called, so it must not be another network."""
+        model = self.backbone.get_submodule("model")
+        model.head, theirs = self.head, None
+        with suppress(NotImplementedError, TypeError):
+            theirs = model(images)
+        model.head, ours = nn.Identity(), self(images)
+        if (
+            isinstance(theirs, Tensor)
+            and theirs.shape == ours.shape
+            and not torch.allclose(theirs, ours, 1e-3, 1e-5, True)
+        ):
+            raise InputError(
+                f"The forward of {type(model).__name__} is not head(features(images)), which is "
+                "what would be trained. Move the rest into `features` or `head`."
+            )
 
 
 class Features(nn.Module):

@@ -64,7 +64,9 @@ def latex(table: Table) -> str:
     return "\n".join(
         [
             r"\begin{table}",
-            r"\centering\small",
+            r"\centering\small"
+            if len(table.columns) <= 7
+            else r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
             rf"\caption{{{escaped(' '.join([_caption(table), *table.notes]))}}}",
             rf"\begin{{tabular}}{{{alignment}}}",
             r"\toprule",

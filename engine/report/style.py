@@ -1,5 +1,6 @@
 """How figures look and are saved."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,9 +51,14 @@ _SETTINGS: Any = {
 
 def line_styles(methods: list[str]) -> dict[str, dict[str, Any]]:
     """A built-in method looks the same in every figure."""
-    spare = zip(cycle([PINK, ORANGE, SKY, GREEN, BLUE]), cycle("os^Dv<>"), cycle(["-.", "--"]))
+    taken = {_LINES[method][2] for method in methods if method in _LINES}
+    markers = [marker for marker in "os^Dv<>PX*hpd1+" if marker not in taken]
+    spare = zip(cycle([PINK, ORANGE, SKY, GREEN, BLUE]), cycle(markers), cycle(["-.", "--"]))
     keys = ("label", "color", "marker", "linestyle")
-    return {m: dict(zip(keys, _LINES.get(m) or (m, *next(spare)), strict=True)) for m in methods}
+    return {
+        m: dict(zip(keys, _LINES.get(m) or (re.sub("[@,]", ", ", m), *next(spare)), strict=True))
+        for m in methods
+    }
 
 
 @contextmanager

@@ -148,6 +148,7 @@ def differences(results: Results, leaders_only: bool = False) -> Table:
                 rows.append([scenario, ahead, behind, gap.count, gap.mean, *gap.interval()])
     columns = ["scenario", "method", "against", "seeds", "difference", "low", "high"]
     title = "Paired differences in mean accuracy, in points, with 95% confidence intervals"
+    title += ", for the leader alone" * leaders_only
     return Table(title, results.data, columns, rows)
 
 

@@ -53,39 +53,59 @@ class RunFolder:
         """Add a sweep, if nothing in it contradicts a run that is here."""
         stored = self.manifest or copy.deepcopy(wanted)
 
-        def require_same(
-            what: str, old: dict[str, Any], new: dict[str, Any], more: str = ""
-        ) -> None:
+        def require_same(what: str, old: dict[str, Any], new: dict[str, Any]) -> None:
             if found := differences(old, new):
                 raise InputError(
                     f"{self.root} holds {what} with {found[0]}, and this one has {found[1]}. "
-                    f"Choose another --out{more}."
+                    "Choose another --out."
                 )
 
         old, new = stored["data"], wanted["data"]
         if old["fingerprint"] != new["fingerprint"]:
             raise InputError(
                 f"{self.root} holds a sweep on other data ({old['name']}): the images, labels or "
-                f"row order of {new['name']} differ from it. Choose another --out."
+                f"row order of {new['name']} differ from it, or its validation split. Choose "
+                "another --out."
             )
         if stored["training"] != wanted["training"] and not self._has_runs("*"):
             stored |= {"training": wanted["training"], "methods": {}, "planned": []}
+        models = [dict(_code(each["training"])) for each in (stored, wanted)]
+        if models[0].keys() == models[1].keys() and models[0] != models[1]:
+            raise InputError(
+                f"The model's code has changed since the runs in {self.root}. Choose another --out."
+            )
         for section in ("training", "runtime"):
             require_same("a sweep", stored[section], wanted[section])
         for name, entry in wanted["scenarios"].items():
             known = stored["scenarios"].setdefault(name, entry)
             require_same(f"a sweep of {name}", known["settings"], entry["settings"])
+        self._require_same_code(stored["methods"], wanted["methods"])
         for name, entry in wanted["methods"].items():
             known, settings = stored["methods"].get(name, entry), entry["settings"]
             if known["settings"] != settings and self._has_runs(name):
                 settings = _without_code(settings) if known.get("code_unknown") else settings
-                more = f", another name, or delete runs/*/{name} there"
-                require_same(f"a sweep of {name}", known["settings"], settings, more)
+                require_same(f"a sweep of {name}", known["settings"], settings)
             stored["methods"][name] = entry
         grid = {"scenarios": phases, "methods": list(wanted["methods"]), "seeds": seeds}
         stored["planned"] += [grid] * (grid not in stored["planned"])
         self.manifest = stored
         write_json(self.root / MANIFEST, stored, indent=1)
+
+    def _require_same_code(self, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+        """Across a method's whole grid, or a table would put an edit down to a setting."""
+        now = {
+            (entry["base"], kind): code
+            for entry in wanted.values()
+            for kind, code in _code(entry["settings"])
+        }
+        for name, entry in stored.items():
+            for kind, code in _code(entry["settings"]):
+                if now.get((entry["base"], kind), code) != code and self._has_runs(name):
+                    raise InputError(
+                        f"The code of {kind}, or a value that it uses, has changed since the runs "
+                        f"of {name} in {self.root}. Give the method another name, choose another "
+                        f"--out, or delete {self.root}/runs/*/{name}."
+                    )
 
     def require_unchanged(self, wanted: dict[str, Any], method: str) -> None:
         """A method that has no run yet may be defined anew while a worker waits in a queue."""
@@ -143,6 +163,15 @@ class RunFolder:
 
 def stream_path(root: Path, scenario: str, seed: int) -> Path:
     return root / "streams" / f"{scenario}-seed-{seed}.json"
+
+
+def _code(settings: Any) -> Iterator[tuple[str, str]]:
+    """The name and digest of each class or function of the user's."""
+    if isinstance(settings, dict) and {"kind", "code"} <= {*settings}:
+        yield settings["kind"], settings["code"]
+    if isinstance(settings, dict | list):
+        for part in settings.values() if isinstance(settings, dict) else settings:
+            yield from _code(part)
 
 
 def _without_code(settings: Any) -> Any:

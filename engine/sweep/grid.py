@@ -18,9 +18,10 @@ from fastgcil.engine.errors import InputError, require_choice, require_whole
 from fastgcil.engine.files import PathLike
 from fastgcil.engine.methods import as_method
 from fastgcil.engine.methods.base import Method
-from fastgcil.engine.methods.check import check
+from fastgcil.engine.methods.check import check, try_out
 from fastgcil.engine.report.results import Results
 from fastgcil.engine.scenario import Scenario, as_scenario
+from fastgcil.engine.seeds import global_draws
 from fastgcil.engine.stream import Stream
 from fastgcil.engine.sweep import board
 from fastgcil.engine.sweep.describe import describe_sweep
@@ -37,6 +38,7 @@ from fastgcil.engine.train.settings import ENGINES, Training
 Named = TypeVar("Named", Method, Scenario)
 
 MAX_RUNS = 100_000
+SHORT_STREAM = 0.9  # The paper's have 0.99 of their size.
 
 
 def sweep(
@@ -106,6 +108,15 @@ def sweep(
         if against := obstacle(learner.method, learner.training, train, kind.type, resolved):
             raise refusal(against)
     first = {name: streams[name, seeds[0]] for name in worlds}
+    for name, stream in first.items():
+        asked, given = (
+            len(stream) * getattr(worlds[name].scenario, "phase_size", 0),
+            sum(map(len, stream)),
+        )
+        if given < SHORT_STREAM * asked:
+            narrator.say(
+                f"Classes run out of images: {name} has {given:,} of the {asked:,} asked for."
+            )
     images = _rehearse(learners, first, seeds[0], train, captured=kind.type == "cuda")
 
     with RunFolder.locked(root) as folder:
@@ -138,13 +149,19 @@ def _rehearse(
     images, widths = {}, {}
     for name, learner in learners.items():
         method, training = learner.method, learner.training
+        draws = global_draws()
         for scenario, stream in streams.items():
             schedule = Schedule(method, stream, seed, training)
             images[scenario, name] = [load.images for load in schedule.rehearse()]
+        if global_draws() != draws:
+            raise InputError(
+                f"{method.name} chooses rows with a global random generator, so a seed would not "
+                "fix its runs. Draw from arrival.rng."
+            )
         if (model := (id(training.model), method.head)) not in widths:
             widths[model] = schedule.network(train.shape, train.classes).width
-        if captured and method.has_own_loss:
-            check(method, training.batch_size, train.classes, widths[model])
+        trial = check if captured and method.has_own_loss else try_out
+        trial(method, training.batch_size, train.classes, widths[model])
     return images
 
 

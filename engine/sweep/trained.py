@@ -78,6 +78,8 @@ def load_run(
     try:
         network.load_state_dict(weights)
     except RuntimeError as error:
-        raise InputError(f"The weights of {record.label} don't fit this model: {error}") from error
+        raise InputError(
+            f"The weights of {record.label} don't fit this model: {error!s:.300}"
+        ) from error
     seen = np.sum([phase.class_counts for phase in record.phases], 0) > 0
     return Trained(network.eval(), tensors[EXEMPLARS].numpy(), torch.from_numpy(seen), record)

@@ -5,14 +5,17 @@ import inspect
 import sys
 import sysconfig
 import textwrap
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from dataclasses import is_dataclass
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from fastgcil.engine.blame import blaming
 from fastgcil.engine.errors import InputError
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -30,7 +33,12 @@ def load_file(path: Path) -> ModuleType:
         module.__file__ = str(path)
         sys.path.append(str(path.parent))
         # From the source: cached bytecode misses an edit within the second of the last one.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        try:
+            with blaming(str(path)):
+                exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        except InputError:
+            del sys.modules[name]
+            raise
     return sys.modules[name]
 
 
@@ -39,7 +47,7 @@ def is_users(value: Any) -> bool:
 
 
 def digest(value: type | FunctionType) -> str:
-    """Of its code, and the user's functions and constants that it names. Comments don't count."""
+    """Of its code, and the user's functions and values that it names. Comments don't count."""
     return xxh3_64_hexdigest("\n".join(_texts(value, set())).encode())
 
 
@@ -59,7 +67,7 @@ def _texts(value: Any, done: set[int]) -> Iterator[str]:
                 )
                 if written:
                     yield from _texts(inner, done)
-                elif name not in settings and not name.startswith("__"):
+                elif name not in settings and not name.startswith(("__", "_abc")):
                     yield from _named(name, inner, done)
         return
     function = inspect.unwrap(value)
@@ -77,15 +85,39 @@ def _texts(value: Any, done: set[int]) -> Iterator[str]:
 
 
 def _named(name: str, value: Any, done: set[int]) -> Iterator[str]:
-    if isinstance(value, partial):
-        yield from _named(name, (value.func, value.args, value.keywords), done)
-    elif isinstance(value, tuple | list | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _named(f"{name} {key}", item, done)
-    elif isinstance(value, int | float | str):
+    if isinstance(value, int | float | str | None):
         yield f"{name} = {value!r}"
     elif is_users(value) and _is_local(sys.modules.get(value.__module__)):
         yield from _texts(value, done)
+    elif isinstance(value, type | FunctionType | BuiltinFunctionType):
+        yield f"{name} = {value.__name__}"
+    elif hasattr(value, "tolist") and not isinstance(value, ModuleType):
+        yield f"{name} = {xxh3_64_hexdigest(repr(value.tolist()).encode())}"
+    elif (parts := _parts(value)) is not None and id(value) not in done:
+        done.add(id(value))
+        for key, part in parts:
+            yield from _named(f"{name} {key}", part, done)
+        done.remove(id(value))
+
+
+def _parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """Of a value that holds settings. Anything else, such as a logger or a file, has none."""
+    if isinstance(value, partial):
+        return enumerate((value.func, value.args, value.keywords))
+    if isinstance(value, tuple | list | set | frozenset):
+        return enumerate(value if isinstance(value, tuple | list) else sorted(value, key=repr))
+    if isinstance(value, dict):
+        return value.items()
+    kind = type(value)
+    own = is_users(kind) and _is_local(sys.modules.get(kind.__module__))
+    if (
+        own
+        or isinstance(value, Namespace | SimpleNamespace)
+        or hasattr(kind, "state_dict")
+        or is_dataclass(value)
+    ):
+        return [("kind", kind), *getattr(value, "__dict__", {}).items()]
+    return None
 
 
 def _is_local(module: ModuleType | None) -> bool:

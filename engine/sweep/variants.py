@@ -69,9 +69,8 @@ def expand(
             known = {
                 address[-1] for side in sides for each in side for address in _addresses(each.parts)
             }
-            raise InputError(
-                f"Nothing in this sweep has a setting {key!r}. It has: {', '.join(sorted(known))}."
-            )
+            names = ", ".join(sorted(known | {"quota"}))
+            raise InputError(f"Nothing in this sweep has a setting {key!r}. It has: {names}.")
         if len(found) > 1:
             names = " or ".join(f"{part}.{key}" for part in sorted(found))
             raise InputError(f"{key} is ambiguous. Write {names}.")

@@ -33,13 +33,22 @@ class Training:
             require_amount(name, getattr(self, name))
         if (self.depth - 2) % 6:
             raise InputError(f"depth must be 6n + 2, such as 20, 32 or 56, not {self.depth}.")
-        if isinstance(self.model, str):
-            require_choice("model", self.model, MODELS)
-        elif not callable(self.model) or hasattr(type(self.model), "state_dict"):
-            raise InputError(
-                "model must be a function or class that builds the module from the number of "
-                "classes, so that each seed has weights of its own."
-            )
+        require_model(self.model)
         for name in ("rate_drops", "masked"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+
+
+def require_model(model: Model) -> None:
+    if isinstance(model, str):
+        require_choice(
+            "model",
+            model,
+            MODELS,
+            ", or your own: a function in Python, and FILE.py:NAME on the command line",
+        )
+    elif not callable(model) or hasattr(type(model), "state_dict"):
+        raise InputError(
+            "model must be a function or class that builds the module from the number of "
+            "classes, so that each seed has weights of its own."
+        )

@@ -18,20 +18,23 @@ from fastgcil.engine.models.resnet18 import resnet18
 from tests.helpers import TINY, figures, kill_at_write, noise_store, tiny_sweep
 
 SOURCE = """
+import torch, types
 from dataclasses import dataclass
 import fastgcil as fg
 
 WEIGHT = 0.5
+SMOOTH = torch.nn.CrossEntropyLoss(torch.ones(6), label_smoothing=0.1)
+FLAGS = types.SimpleNamespace(shift=0.25, act=torch.tanh)
 
 def penalty(x):
-    return x.square().mean()
+    return (FLAGS.act(x) + FLAGS.shift).square().mean()
 
 @dataclass(frozen=True)
 class Mine(fg.ER):
     name: str = "mine"
 
     def loss(self, outputs):
-        return super().loss(outputs) + WEIGHT * penalty(outputs.features)
+        return SMOOTH(outputs.logits, outputs.targets) + WEIGHT * penalty(outputs.features)
 """
 
 
@@ -58,20 +61,69 @@ def written(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("change", [("+ WEIGHT", "- WEIGHT"), ("0.5", "0.6"), ("square", "abs")])
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("+ WEIGHT", "- WEIGHT"),
+        ("0.5", "0.6"),
+        ("square", "abs"),
+        ("0.1", "0.2"),
+        ("0.25", "2"),
+        ("tanh", "sin"),
+        ("ones(6)", "arange(1.0, 7)"),
+    ],
+)
 def test_edited_code_never_gets_the_old_codes_figures(tmp_path, written, change):
     first = figures(tiny_sweep(tmp_path / "out", written(), phases=1))
     commented = written("outputs):\n", 'outputs):  # A note.\n        "And another."\n')
     assert figures(tiny_sweep(tmp_path / "out", commented, phases=1)) == first
-    with pytest.raises(fg.InputError, match=r"sweep of mine with code=.*delete runs/\*/mine"):
-        tiny_sweep(tmp_path / "out", written(*change), phases=1)
+    for vary in ({}, {"quota": [3]}):
+        with pytest.raises(fg.InputError, match=r"code of Mine.*delete .*out/runs/\*/mine"):
+            tiny_sweep(tmp_path / "out", written(*change), phases=1, vary=vary)
     shutil.rmtree(tmp_path / "out/runs/longtail/mine")
     assert figures(tiny_sweep(tmp_path / "out", written(*change), phases=1)) != first
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (("square", "sqare"), r"mine0\.py:\d+: return .*\nAttributeError"),
+        ((".mean()", ".mean(1)"), "must be one number"),
+        (("(frozen=True)", ""), "cannot inherit non-frozen"),
+        (("def loss", "def compute_loss"), "would never be called"),
+        (
+            ("def loss", "def predict(self, logits): ...\n    def loss"),
+            "predict of mine\nTypeError",
+        ),
+        (
+            ("def loss", "def predict(self, x, *_): return x.argmax(1)\n    def loss"),
+            "a score for each",
+        ),
+        (("(fg.ER):", "(fg.Method):\n    memroy: object = fg.Ring(2)"), "The field is `memory`"),
+        (("(fg.ER):", "(fg.Method):\n    replay: int = 1"), "has no memory"),
+    ],
+)
+def test_a_newcomers_mistakes_are_named_before_the_folder_is_made(tmp_path, written, change, cause):
+    with pytest.raises(fg.InputError, match=cause):
+        tiny_sweep(tmp_path / "out", written(*change))
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_stream_that_runs_short_says_so(tmp_path, capsys):
+    tiny_sweep(tmp_path, scenarios=[fg.GCIL(1, 1000, class_count=2)], quiet=False)
+    assert "longtail has 100 of the 1,000 asked for" in capsys.readouterr().err
+
+
 def test_a_method_that_crashed_may_be_mended_in_the_same_folder(tmp_path, written):
     with pytest.raises(AttributeError):
-        tiny_sweep(tmp_path / "out", written("square", "sqare"), phases=1)
+        tiny_sweep(
+            tmp_path / "out",
+            written(
+                "return SMOOTH",
+                "return outputs.typo if outputs.raw_logits.abs().max() > 1 else SMOOTH",
+            ),
+            phases=1,
+        )
     assert tiny_sweep(tmp_path / "out", written(), phases=1).runs[0].finished
 
 
@@ -118,6 +170,11 @@ def test_load_run_asks_which_of_several(tmp_path):
             lambda c: nn.ModuleDict({"features": nn.Identity(), "head": nn.Linear(8, c)}),
             r"features \[2, 3, 8, 8\]",
         ),
+        (lambda: LeNet(6), "built from one argument"),
+        (
+            type("Scaled", (LeNet,), {"forward": lambda s, x: 16 * s.head(s.features(x))}),
+            "forward of Scaled is not",
+        ),
         ("vgg", "Unknown model"),
         (LeNet(6), "function or class that builds"),
     ],
@@ -157,6 +214,7 @@ def test_logits_of_a_memory_that_changes_between_phases_stay_as_they_were_stored
 @pytest.mark.parametrize(
     ("choose", "cause"),
     [
+        (lambda kept, arrival: np.random.choice(arrival.rows, 3), "Draw from arrival.rng"),
         (lambda kept, arrival: np.arange(300), "neither new nor in the memory"),
         (
             lambda kept, arrival: arrival.rows[arrival.features(arrival.rows).sum(1).numpy() > 0],

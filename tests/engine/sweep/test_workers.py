@@ -36,7 +36,7 @@ class Mortal(fg.ReMix):
             if outputs.old.any() and count % 4 == 2 and not fuse.exists():
                 fuse.touch(exist_ok=True)
                 os.kill(os.getpid(), getattr(signal, name))
-        if os.environ.get("FAULT") == "raise":
+        if os.environ.get("FAULT") == "raise" and outputs.old.any():
             raise ZeroDivisionError("my own fault")
         return super().loss(outputs)
 """
