@@ -39,6 +39,7 @@ class Count:
     name: str
     registers: int
     spilled: int
+    racy: bool
     shared: int
     programs: int
     waves: int  # Of as many programs as fit at once.
@@ -69,7 +70,7 @@ def count(launch, runs, passes=None):
     busiest = -(-programs // MULTIPROCESSORS)
     waves = -(-busiest // max(1, resident))
     return Count(
-        *(launch.name, code.registers, code.spilled, shared, programs, waves),
+        *(launch.name, code.registers, code.spilled, code.racy, shared, programs, waves),
         instructions=a_warp * launch.warps * programs // (runs * BATCH_SIZE),
         megabytes=runs * launch.traffic / 1e6,
         memory=runs

@@ -120,7 +120,9 @@ def check(chosen, result, path, code, budget=BUDGET_SECONDS):
     earlier = json.loads(path.read_text()) if path.exists() else {}
     report = {name: stage for name, stage in earlier.items() if stage.get("code") == code}
     path.parent.mkdir(parents=True, exist_ok=True)
-    for name, limit, arguments in chosen:
+    # One that failed comes last, or it could use up every call.
+    failed = {name for name, stage in report.items() if stage["status"] != "passed"} - {"device"}
+    for name, limit, arguments in sorted(chosen, key=lambda stage: stage[0] in failed):
         if name != "device" and report.get("device", {}).get("status", "passed") != "passed":
             print(f"{name}: not run, since there is no CUDA device")
             continue

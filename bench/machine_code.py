@@ -39,6 +39,7 @@ class Code:
     spilled: int  # Bytes of stack for each thread.
     instructions: int
     in_loop: int  # Those of them in the widest loop around a matrix instruction.
+    racy: bool  # Whether a copy into shared memory starts there while a product may be reading.
 
 
 @cache
@@ -53,6 +54,9 @@ def read(cubin):
     products = [at for at, line in lines.items() if "MMA" in line]
     jumps = [(at, re.search(r"BRA.*0x([0-9a-f]+)", line)) for at, line in lines.items()]
     loops = [range(int(target[1], 16), at + 16, 16) for at, target in jumps if target]
-    in_loop = max((len(loop) for loop in loops if any(at in loop for at in products)), default=0)
+    loop = max((each for each in loops if any(at in each for at in products)), key=len, default=())
+    # Twice round, since a product at the loop's end meets the copies at its start.
+    body = " ".join(lines[at] for at in [*loop, *loop])
+    events = " ".join(re.findall("HGMMA|WARPGROUP.DEPBAR|LDGSTS", body))
     registers, spilled = (max(map(int, re.findall(rf"{k}:(\d+)", text))) for k in ("REG", "STACK"))
-    return Code(registers, spilled, len(lines), in_loop)
+    return Code(registers, spilled, len(lines), len(loop), "HGMMA LDGSTS" in events)

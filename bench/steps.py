@@ -9,6 +9,7 @@ import fastgcil as fg
 from fastgcil.engine.methods import as_method
 from fastgcil.engine.pixels import place
 from fastgcil.engine.rows import NO_ROWS
+from fastgcil.engine.train.parts import Parts
 from fastgcil.engine.train.schedule import Schedule
 
 
@@ -36,6 +37,6 @@ def begun(lane, store, method, phase, runtime, seed=0, compiled=False):
         method,
         place(store, runtime.device, "native", 0),
     )
-    step = lane.take(*parts, schedule.training, runtime, [plan.load], compiled=compiled)
+    step = lane.take(Parts(*parts, schedule.training, runtime, [plan.load], compiled))
     step.begin_phase(plan)
     return step

@@ -68,7 +68,7 @@ class Tuner:
             compile_all(launch for launch, _ in launches)
             for launch, uses in launches:
                 count, form = floors.count(launch, RUNS), launch.arguments[-1]
-                if count.spilled or count.shared > MOST_SHARED[self.section]:
+                if count.spilled or count.racy or count.shared > MOST_SHARED[self.section]:
                     return math.inf
                 shares = count.programs // form.slices * form.copies * form.to_filter
                 gathered = 36 * shares * form.own_channels * form.read_channels
@@ -123,8 +123,8 @@ def main():
         machine_code.pretend(flags.architecture)
         tuner, origin = Tuner(flags.architecture, torch.device("meta"), estimate), "estimated"
     elif torch.cuda.is_available():
-        major, minor = torch.cuda.get_device_capability()
-        tuner = Tuner(10 * major + minor, torch.device("cuda"), timed)
+        card = torch.device("cuda")
+        tuner = Tuner(table.architecture_of(card), card, timed)
         origin = f"timed on {torch.cuda.get_device_name()}"
     else:
         parser.error("there is no GPU to time on; give --architecture for an estimate")

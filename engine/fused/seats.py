@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 
@@ -10,9 +9,10 @@ from fastgcil.engine.fused.bank import Shape
 from fastgcil.engine.fused.crew import Crew, Member
 from fastgcil.engine.fused.step import FusedStep
 from fastgcil.engine.train.lanes import CUDA_LANES, Lane, new_lane
+from fastgcil.engine.train.parts import Parts
 from fastgcil.engine.train.step import Step
 from fastgcil.kernels.resnet.launch import compile_all
-from fastgcil.kernels.resnet.tiles import tiles_for
+from fastgcil.kernels.resnet.tiles import architecture_of, tiles_for
 
 RUNS_A_LAUNCH = 8
 TURNS_AHEAD = 4  # Enough to keep the device busy while the host ends a run's phase.
@@ -36,6 +36,7 @@ class Driver:
         with self.lane.active():
             if self._captured != self.crew.members:
                 self.lane.settle()
+                self._advance = self.crew  # A graph that ends frees its stream's cuBLAS workspace.
                 self._advance = self.lane.prepare(self.crew)
                 self._captured = dict(self.crew.members)
                 self.lane.settle()
@@ -58,8 +59,8 @@ class Seat(Lane):
     def backlog(self) -> int:
         return self._own.backlog()
 
-    def take(self, *parts: Any, compiled: bool = False) -> Step:
-        return FusedStep(self._driver.crew, self._slot, *parts)
+    def take(self, parts: Parts) -> Step:
+        return FusedStep(self._driver.crew, self._slot, parts)
 
     def begin(self, step: Step) -> None:
         assert isinstance(step, FusedStep)
@@ -88,7 +89,6 @@ class Seat(Lane):
 def open_seats(device: torch.device, shape: Shape, capacity: int, runs: int) -> Sequence[Lane]:
     """For this many runs with batches of up to `capacity`, or as many as there is room for."""
     on_gpu, seats = device.type == "cuda", min(runs, CUDA_LANES)
-    major, minor = torch.cuda.get_device_capability(device) if on_gpu else (9, 0)
     if on_gpu:  # A run takes twice its activations, and a quarter of a gigabyte to evaluate.
         each = 6 * capacity * sum(layer.output_values for layer in shape.layers) + (1 << 28)
         seats = min(seats, max(1, torch.cuda.mem_get_info(device)[0] // (2 * each)))
@@ -96,7 +96,8 @@ def open_seats(device: torch.device, shape: Shape, capacity: int, runs: int) -> 
     for first in range(0, seats, RUNS_A_LAUNCH):
         slots = min(RUNS_A_LAUNCH, seats - first)
         driver = Driver(
-            Crew(shape, tiles_for(10 * major + minor), slots, capacity, device), new_lane(device)
+            Crew(shape, tiles_for(architecture_of(device)), slots, capacity, device),
+            new_lane(device),
         )
         with driver.lane.active():
             compile_all(driver.crew.launches if on_gpu else [])

@@ -1,6 +1,6 @@
 """One run's part in a fused step: its slot, and the launches that are its alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,13 +9,9 @@ from torch import Tensor
 from fastgcil.engine.fused.gradients import GradientPasses
 from fastgcil.engine.fused.passes import Passes
 from fastgcil.engine.fused.references import References
-from fastgcil.engine.methods.base import Method
 from fastgcil.engine.models.heads import CosineHead
-from fastgcil.engine.models.network import Network
-from fastgcil.engine.pixels import Pixels
-from fastgcil.engine.train.runtime import Runtime
-from fastgcil.engine.train.schedule import Load, PhasePlan
-from fastgcil.engine.train.settings import Training
+from fastgcil.engine.train.parts import Parts
+from fastgcil.engine.train.schedule import PhasePlan
 from fastgcil.engine.train.step import Step
 
 if TYPE_CHECKING:
@@ -25,19 +21,10 @@ if TYPE_CHECKING:
 class FusedStep(Step):
     """The network's parameters and statistics become views of the crew's memory."""
 
-    def __init__(
-        self,
-        crew: "Crew",
-        slot: int,
-        network: Network,
-        method: Method,
-        pixels: Pixels,
-        training: Training,
-        runtime: Runtime,
-        loads: Sequence[Load],
-    ) -> None:
-        super().__init__(network, method, pixels, training, runtime, loads, crew.runs[slot])
-        crew.bank.adopt(slot, network.backbone, method.head is CosineHead)
+    def __init__(self, crew: "Crew", slot: int, parts: Parts) -> None:
+        method = parts.method
+        super().__init__(parts, crew.runs[slot])
+        crew.bank.adopt(slot, self.network.backbone, method.head is CosineHead)
         self.crew, self.slot = crew, slot
         self.custom = method.has_own_loss
         self.images, self.targets = self.buffers(

@@ -11,6 +11,7 @@ from fastgcil.engine.fused.step import FusedStep
 from fastgcil.engine.pixels import Pixels
 from fastgcil.engine.rows import NO_ROWS
 from fastgcil.engine.train.lanes import Lane
+from fastgcil.engine.train.parts import Parts
 from fastgcil.engine.train.runtime import Runtime
 from fastgcil.engine.train.schedule import Schedule
 from fastgcil.engine.train.torch_step import TorchStep
@@ -33,7 +34,9 @@ def disagreement(schedule: Schedule, pixels: Pixels, runtime: Runtime) -> str | 
             schedule.network(pixels.shape, pixels.classes),
             replace(runtime, precision=precision),
         )
-        step = lane.take(network, schedule.method, pixels, schedule.training, exact, [plan.load])
+        step = lane.take(
+            Parts(network, schedule.method, pixels, schedule.training, exact, [plan.load])
+        )
         step.begin_phase(plan)
         step.sgd.scale.clamp_(max=SAFE_SCALE)
         if isinstance(step, FusedStep):

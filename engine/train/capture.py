@@ -1,5 +1,6 @@
 """Captures a step as a CUDA graph, and checks the graph against the step before it is used."""
 
+import gc
 from collections.abc import Callable
 from typing import Protocol
 
@@ -33,9 +34,20 @@ def record_graph(step: Capturable) -> Callable[[], None]:
     Graphs that were captured on one stream share a cuBLAS workspace, and can't run together.
     """
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        step()
-    return graph.replay
+    collecting = gc.isenabled()
+    gc.disable()  # Collecting a dead graph would end the capture.
+    try:
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            step()
+    finally:
+        if collecting:
+            gc.enable()
+
+    def replay(owner: Capturable = step) -> None:
+        """It holds the step, since a graph has only the addresses of its tensors."""
+        graph.replay()
+
+    return replay
 
 
 def capture(

@@ -4,11 +4,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 
 from fastgcil.engine.train.capture import Capturable, capture
+from fastgcil.engine.train.parts import Parts
 from fastgcil.engine.train.step import Step
 from fastgcil.engine.train.torch_step import TorchStep
 
@@ -26,9 +26,9 @@ class Lane:
     def active(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def take(self, *parts: Any, compiled: bool = False) -> Step:
-        """The step of the lane's next run, from the parts that a `TorchStep` takes."""
-        return TorchStep(*parts, compiled=compiled)  # type: ignore[misc]
+    def take(self, parts: Parts) -> Step:
+        """The step of the lane's next run."""
+        return TorchStep(parts)
 
     def prepare(self, step: Capturable) -> Callable[[], None]:
         """The fastest way to call `step` here."""
@@ -38,7 +38,7 @@ class Lane:
         """Get ready for the phase that `step` has begun."""
         assert isinstance(step, TorchStep)
         if self._advance is None or step.references is not self._references:
-            self._advance = None  # Its memory is freed before the next graph takes as much.
+            self._advance = None  # A graph that ends frees its stream's cuBLAS workspace.
             self._advance, self._references = self.prepare(step), step.references
 
     def train(self, step: Step) -> Iterator[int]:

@@ -20,6 +20,7 @@ from fastgcil.engine.rows import NO_ROWS, Rows
 from fastgcil.engine.seeds import generator
 from fastgcil.engine.train import evaluate
 from fastgcil.engine.train.lanes import Lane
+from fastgcil.engine.train.parts import Parts
 from fastgcil.engine.train.runtime import Runtime
 from fastgcil.engine.train.samples import take_samples
 from fastgcil.engine.train.schedule import Load, Schedule
@@ -112,8 +113,8 @@ class Run:
             network.load_state_dict({name: saved[name] for name in network.state_dict()})
             kept, stored = saved[EXEMPLARS].numpy(), saved.get(LOGITS, stored)
         pixels = place(train, runtime.device, runtime.reader, max(load.rows for load in self.loads))
-        parts = network, method, pixels, training, runtime, self.loads
-        return lane.take(*parts, compiled=self.record.compiled), kept, stored
+        parts = Parts(network, method, pixels, training, runtime, self.loads, self.record.compiled)
+        return lane.take(parts), kept, stored
 
     def _require_rehearsed(self, number: int, load: Load) -> None:
         if load != self.loads[number - 1]:

@@ -5,21 +5,18 @@ class mask) is a tensor on the device that never moves. So a GPU can capture a s
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fastgcil.engine.devices import upload
-from fastgcil.engine.methods.base import Method
 from fastgcil.engine.methods.outputs import Outputs
-from fastgcil.engine.models.network import Network, mask_unseen
-from fastgcil.engine.pixels import Pixels
+from fastgcil.engine.models.network import mask_unseen
 from fastgcil.engine.plan import columns
 from fastgcil.engine.train.context import Context
-from fastgcil.engine.train.runtime import Runtime
-from fastgcil.engine.train.schedule import Load, PhasePlan
-from fastgcil.engine.train.settings import Training
+from fastgcil.engine.train.parts import Parts
+from fastgcil.engine.train.schedule import PhasePlan
 from fastgcil.engine.train.sgd import FlatSGD
 from fastgcil.engine.train.state import State
 
@@ -28,26 +25,22 @@ class Step(ABC):
     images: Tensor  # The last batch.
     targets: Tensor
 
-    def __init__(
-        self,
-        network: Network,
-        method: Method,
-        pixels: Pixels,
-        training: Training,
-        runtime: Runtime,
-        loads: Sequence[Load],
-        state: State,
-    ) -> None:
-        """Take over `network`, and make room for the largest of `loads`."""
-        self.method, self.pixels, self.runtime, device = method, pixels, runtime, runtime.device
+    def __init__(self, parts: Parts, state: State) -> None:
+        network, method, runtime, loads = parts.network, parts.method, parts.runtime, parts.loads
+        self.method, self.pixels, self.runtime, device = (
+            method,
+            parts.pixels,
+            runtime,
+            runtime.device,
+        )
         self.network = network.to(device, memory_format=network.layout)  # type: ignore[call-overload]
-        self.sgd = FlatSGD(network, training, state, scaled=runtime.precision == "fp16")
+        self.sgd = FlatSGD(network, parts.training, state, scaled=runtime.precision == "fp16")
         self.seen, self.cursor, self.loss_sum = state.seen, state.cursor, state.loss_sum
         self.load, steps = loads[0], max(load.steps for load in loads)
         lines = steps * self.load.batch_size
         self.plan = torch.zeros(lines, columns(method.mixup), dtype=torch.int32, device=device)
         self.rates = torch.zeros(steps, dtype=torch.float32, device=device)
-        self.context = Context(method, loads, pixels.classes, state.weights, state.cursor)
+        self.context = Context(method, loads, self.pixels.classes, state.weights, state.cursor)
 
     def begin_phase(self, plan: PhasePlan) -> None:
         self.load, device = plan.load, self.runtime.device

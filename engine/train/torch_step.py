@@ -1,39 +1,27 @@
 """The step on the library's kernels, for any model. A CPU calls it as it is; a GPU captures it."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from fastgcil.engine.methods.base import Method
-from fastgcil.engine.models.network import Network
 from fastgcil.engine.models.resnet import ResNet
-from fastgcil.engine.pixels import Pixels
+from fastgcil.engine.train.parts import Parts
 from fastgcil.engine.train.references import ReferenceGradients
-from fastgcil.engine.train.runtime import Runtime
-from fastgcil.engine.train.schedule import Load, PhasePlan
-from fastgcil.engine.train.settings import Training
+from fastgcil.engine.train.schedule import PhasePlan
 from fastgcil.engine.train.sgd import offsets
 from fastgcil.engine.train.state import State
 from fastgcil.engine.train.step import Step
 
 
 class TorchStep(Step):
-    def __init__(
-        self,
-        network: Network,
-        method: Method,
-        pixels: Pixels,
-        training: Training,
-        runtime: Runtime,
-        loads: Sequence[Load],
-        compiled: bool = False,
-    ) -> None:
+    def __init__(self, parts: Parts) -> None:
+        network, method, pixels, runtime = parts.network, parts.method, parts.pixels, parts.runtime
         size, weights = offsets(network)[-1], next(network.parameters()).dtype
         self._state = State.zeros(1, size, pixels.classes, weights, runtime.device)[0]
         self._teacher = copy.deepcopy(network).requires_grad_(False) if method.teacher else None
-        super().__init__(network, method, pixels, training, runtime, loads, self._state)
+        super().__init__(parts, self._state)
         if self._teacher is not None:
             self._teacher.eval().to(runtime.device, memory_format=network.layout)  # type: ignore[call-overload]
         self._gradients = self.sgd.views(self.sgd.gradient)
@@ -41,7 +29,7 @@ class TorchStep(Step):
             torch.compile(
                 network.backbone, dynamic=False, fullgraph=isinstance(network.backbone, ResNet)
             )
-            if compiled
+            if parts.compiled
             else network.backbone
         )
         self.image_dtype = weights if runtime.precision == "fp32" else runtime.dtype

@@ -72,6 +72,10 @@ def backward_kernel(
             x_below = tl.load(at, mask=in_band, other=0)
             if F.entry == INNER:
                 x_below = norms.rectify(norms.affine(x_below, scale, shift, in_band))
+            else:
+                # Through registers. Straight from the pipeline's buffer, Triton lets the product
+                # run on while the next row is copied over it.
+                x_below = windows.handed_on(x_below, row + 1 < top + F.band)
         if F.to_input:
             finished, done = owned & ((turn >= 2) & (row <= F.height)), values + (row - 1) * pitch
             y = tl.load(earlier + done + own, mask=finished, other=0)

@@ -21,8 +21,8 @@ def test_kernels_compile_without_spills(architecture):
     assert {name for name, used in kernels.items() if used["spilled"]} <= {"qp 128"}
 
 
-def test_the_fused_step_compiles_without_spills_and_fits_shared_memory(architecture):
+def test_the_fused_step_compiles_without_spills_or_racy_copies_and_fits_shared_memory(architecture):
     launches = json.loads(python("-m", "bench.floors", "--json", f"--architecture={architecture}"))
     assert sum(launch["name"].endswith("forward") for launch in launches) == 31
-    assert [launch["name"] for launch in launches if launch["spilled"]] == []
+    assert [launch["name"] for launch in launches if launch["spilled"] or launch["racy"]] == []
     assert max(launch["shared"] for launch in launches) <= {80: 99, 90: 227}[architecture] * 1024

@@ -6,6 +6,7 @@ import fastgcil as fg
 from fastgcil.engine.methods import as_method
 from fastgcil.engine.pixels import place
 from fastgcil.engine.rows import NO_ROWS
+from fastgcil.engine.train.parts import Parts
 from fastgcil.engine.train.runtime import Runtime
 from fastgcil.engine.train.schedule import Schedule
 from tests.fused import unsettle
@@ -42,7 +43,7 @@ class Rig:
             unsettle(schedule.network(store.shape, 7), seed),
             place(store, self.device, "native", 0),
         )
-        step = lane.take(network, method, pixels, training, runtime, schedule.rehearse())
+        step = lane.take(Parts(network, method, pixels, training, runtime, schedule.rehearse()))
         step.begin_phase(schedule.plan(phase, kept, store.shape, 7))
         step.sgd.scale.fill_(256)
         return step

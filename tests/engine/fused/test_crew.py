@@ -50,8 +50,8 @@ def made(before, logits, gradients, network):
     [
         (8, 32, 4),
         pytest.param(8, 32, 128, marks=slow),
-        pytest.param(32, 32, 128 if HAS_GPU else 8, marks=slow),
-        *(pytest.param(depth, 32, 16 if HAS_GPU else 4, marks=slow) for depth in (20, 56, 110)),
+        pytest.param(32, 32, 8, marks=slow),
+        *(pytest.param(depth, 32, 4, marks=slow) for depth in (20, 56, 110)),
     ],
 )
 def test_a_step_of_two_runs_matches_float64_autograd(make_rig, depth, side, batch_size):

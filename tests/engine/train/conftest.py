@@ -7,6 +7,7 @@ from fastgcil.engine.methods import as_method
 from fastgcil.engine.models.network import Network
 from fastgcil.engine.pixels import place
 from fastgcil.engine.rows import NO_ROWS
+from fastgcil.engine.train.parts import Parts
 from fastgcil.engine.train.runtime import Runtime
 from fastgcil.engine.train.schedule import Schedule
 from fastgcil.engine.train.torch_step import TorchStep
@@ -28,7 +29,9 @@ def make_step():
         runtime = Runtime(torch.device(device), precision, torch.get_num_threads())
         network = Network(training.depth, method.head, store.classes, seed).to(dtype)
         pixels = place(store, runtime.device, "native", 0)
-        step = TorchStep(network, method, pixels, training, runtime, schedule.rehearse(), compiled)
+        step = TorchStep(
+            Parts(network, method, pixels, training, runtime, schedule.rehearse(), compiled)
+        )
         plan = schedule.plan(5, kept, store.shape, store.classes)
         step.begin_phase(plan)
         return step, plan

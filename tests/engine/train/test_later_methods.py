@@ -13,6 +13,7 @@ from fastgcil.engine.methods import METHODS
 from fastgcil.engine.pixels import place
 from fastgcil.engine.rows import NO_ROWS
 from fastgcil.engine.train import evaluate
+from fastgcil.engine.train.parts import Parts
 from fastgcil.engine.train.runtime import Runtime
 from fastgcil.engine.train.schedule import Schedule
 from fastgcil.engine.train.torch_step import TorchStep
@@ -81,7 +82,7 @@ def run(device):
         training = fg.Training(epochs=2, batch_size=SIZE, depth=8, learning_rate=0.03)
         schedule, runtime = Schedule(method, stream, 0, training), Runtime(device, "fp32", 1)
         parts = schedule.network(store.shape, 7).double(), method, place(store, device, "native", 0)
-        return schedule, TorchStep(*parts, training, runtime, schedule.rehearse())
+        return schedule, TorchStep(Parts(*parts, training, runtime, schedule.rehearse()))
 
     return make
 
