@@ -53,9 +53,11 @@ def relu_masks(passes, each, count):
         else:
             x = activation(passes, f"raw {number}", each, count, layer)
             scale, shift = (
-                field(passes, each, number, n).half()[:, None, None] for n in ("SCALE", "SHIFT")
+                field(passes, each, number, n)[:, None, None] for n in ("SCALE", "SHIFT")
             )
-            x = (x.double() * scale + shift).half()
+            last = number + 1 == len(layers)
+            x = x.double() * scale.half() + (shift if last else shift.half())
+            x = x if last else x.half()
         if number + 1 == len(layers):
             before = activation(passes, f"kept {number - 1}", each, count, layers[-2], False)
             x = x + shortcut(before, layer.outputs)

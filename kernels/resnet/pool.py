@@ -36,7 +36,8 @@ def pool_kernel(
     values, scratch = each * value_stride, each * scratch_stride
     signed = tl.load(cosine + tl.load(owners + each)) != 0
     scale = norms.coefficient(record + scratch, SCALE, channel)
-    shift = norms.coefficient(record + scratch, SHIFT, channel)
+    # In fp32: no later BatchNorm takes out its rounding, and pooling doesn't average it.
+    shift = tl.load(record + scratch + SHIFT + channel)[None, :]
     features += scratch + image * WIDTH
     if BACKWARD:
         share = tl.load(features + channel)[None, :] / (ROWS * COLUMNS)
@@ -45,17 +46,17 @@ def pool_kernel(
         pixel = first + tl.arange(0, PIXELS)[:, None]
         start, inside = pixel // COLUMNS * pitch, (pixel < ROWS * COLUMNS) & (channel[None, :] >= 0)
         at = (image * COLUMNS + pixel % COLUMNS) * WIDTH + channel[None, :]
-        y = tl.load(raw + values + start + at, mask=inside, other=0)
-        x = norms.affine(y, scale, shift, inside) + windows.load_shortcut(
+        y = tl.load(raw + values + start + at, mask=inside, other=0).to(tl.float32)
+        x = tl.where(inside, y * scale + shift, 0) + windows.load_shortcut(
             shortcut + values, start, at, channel[None, :], inside, SHORTCUT, WIDTH
         )
         if BACKWARD:
             gradient = tl.where(inside & (signed | (x > 0)), share, 0).to(tl.float16)
             tl.store(result + values + start + at, gradient, mask=inside)
             total += gradient.to(tl.float32)
-            products += gradient.to(tl.float32) * y.to(tl.float32)
+            products += gradient.to(tl.float32) * y
         else:
-            total += tl.where(signed, x, norms.rectify(x)).to(tl.float32)
+            total += tl.where(signed, x, norms.rectify(x))
     if BACKWARD:
         norms.store_sums(sums + scratch, image * WIDTH + channel, total, products, WIDTH)
         if norms.is_last(arrivals + each, count):
