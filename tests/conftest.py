@@ -48,16 +48,9 @@ def device(request):
 
 @pytest.fixture
 def fused_kernels(monkeypatch):
-    """Fits the interpreter: a multiply-add rounds once, as on a GPU, and programs are few."""
-    interpreter = pytest.importorskip("triton.runtime.interpreter")
-    from fastgcil.kernels.resnet import update
-
-    def multiply_add(builder, x, y, z):
-        exact = x.data.astype("f8") * y.data + z.data
-        return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
-
+    """The interpreter takes milliseconds for each program, however little that does."""
+    update = pytest.importorskip("fastgcil.kernels.resnet.update")
     if not HAS_GPU:
-        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fma", multiply_add)
         monkeypatch.setattr(update, "PIECE", 1 << 14)
         monkeypatch.setattr(update, "BLOCK", 1 << 16)
 

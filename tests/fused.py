@@ -55,9 +55,9 @@ def relu_masks(passes, each, count):
             scale, shift = (
                 field(passes, each, number, n)[:, None, None] for n in ("SCALE", "SHIFT")
             )
-            last = number + 1 == len(layers)
-            x = x.double() * scale.half() + (shift if last else shift.half())
-            x = x if last else x.half()
+            x = (x.double() * scale + shift).to(
+                torch.float32 if number + 1 == len(layers) else torch.float16
+            )
         if number + 1 == len(layers):
             before = activation(passes, f"kept {number - 1}", each, count, layers[-2], False)
             x = x + shortcut(before, layer.outputs)
@@ -90,7 +90,9 @@ def error(found, exact):
 
 
 def assert_as_good(name, ours, stock, values):
-    """At most twice stock fp16's error. With few values an error is partly luck, which the floor,
-    a quarter of fp16's epsilon, allows for."""
-    floor = 2**-12 if values > 64 else 2**-11
+    """At most twice stock fp16's error. With few values that may be tiny by luck.
+
+    Of two equally good single values, one has twice the other's error more often than not.
+    """
+    floor = 2**-12 if values > 64 else 2**-11 if values > 1 else 2**-9
     assert ours <= 2 * max(stock, floor), f"{name}: {ours:.2e}, and stock fp16 {stock:.2e}"

@@ -50,9 +50,9 @@ def backward_kernel(
     for chunk in tl.static_range(tl.constexpr(F.chunks)):
         channels = windows.window_channels(chunk, F)
         factors += (
-            tl.load(record + scratch + SCALE + channels)[None, :],
-            tl.load(record + scratch + SLOPE + channels)[None, :],
-            tl.load(record + scratch + OFFSET + channels)[None, :],
+            norms.coefficient(record + scratch, SCALE, channels),
+            norms.coefficient(record + scratch, SLOPE, channels),
+            norms.coefficient(record + scratch, OFFSET, channels),
         )
         blank = windows.zeros(F.depth, F.columns)
         filter_sums += (blank, blank, blank)
@@ -71,13 +71,14 @@ def backward_kernel(
                 at = source + (values + (row + 1) * pitch) + own
             x_below = tl.load(at, mask=in_band, other=0)
             if F.entry == INNER:
-                x_below = norms.rectify(norms.affine(x_below, scale, shift, in_band))
+                x_below = norms.rectify(norms.padded(norms.affine(x_below, scale, shift), in_band))
             else:
                 # Through registers. Straight from the pipeline's buffer, Triton lets the product
                 # run on while the next row is copied over it.
                 x_below = windows.handed_on(x_below, row + 1 < top + F.band)
         if F.to_input:
-            finished, done = owned & ((turn >= 2) & (row <= F.height)), values + (row - 1) * pitch
+            is_row = (turn >= 2) & (row <= F.height)
+            finished, done = owned & is_row, values + (row - 1) * pitch
             y = tl.load(earlier + done + own, mask=finished, other=0)
             if F.entry == BLOCK:
                 passed = tl.load(source + done + own, mask=finished, other=0)
@@ -94,14 +95,10 @@ def backward_kernel(
             index, inside = windows.window(line, lines, chunk, F)
             inside &= exists
             start, place = values + row // F.stride * pitch, line * F.read_step + index
-            # In fp32: the offset is tiny, and its rounding would add up over a whole batch.
-            d = tl.load(raw + start + place, mask=inside, other=0).to(tl.float32)
-            d = d * factors[3 * chunk + 1] + factors[3 * chunk + 2]
-            d += (
-                tl.load(gradient + start + place, mask=inside, other=0).to(tl.float32)
-                * factors[3 * chunk]
-            )
-            d = d.to(tl.float16) * inside.to(tl.float16)
+            output = tl.load(raw + start + place, mask=inside, other=0)
+            d = norms.affine(output, factors[3 * chunk + 1], factors[3 * chunk + 2])
+            g = tl.load(gradient + start + place, mask=inside, other=0)
+            d = norms.padded(norms.affine(g, factors[3 * chunk], d), inside)
             if F.to_filter:
                 updated += (
                     tl.dot(tl.trans(d), x_above, filter_sums[3 * chunk]),
@@ -118,10 +115,10 @@ def backward_kernel(
             x_above, x_level = windows.handed_on(x_level, row >= top), x_below
         if F.to_input:
             if F.entry == BLOCK:
-                above += more.to(tl.float32)
+                above = tl.where(passed > 0, above + more.to(tl.float32), 0)
             else:
-                passed = norms.affine(y, scale, shift, finished)
-            above = tl.where(passed > 0, above, 0)
+                least = tl.where(is_row, 0.0, float("inf"))
+                above = tl.where(norms.affine(y, scale, shift) > least, above, 0)
             tl.store(result + done + own, above.to(tl.float16), mask=finished)
             total += norms.fold(above)
             products += norms.fold(above * y.to(tl.float32))

@@ -61,9 +61,9 @@ def forward_kernel(
                 x = tl.load(source + values + at, mask=inside, other=0)
             else:
                 x = tl.load(source + (values + row * pitch) + at, mask=inside, other=0)
-                x = norms.affine(x, scales[chunk], shifts[chunk], inside)
+                wide = norms.affine(x, scales[chunk], shifts[chunk])
                 if F.shortcut != NONE:
-                    x += windows.load_shortcut(
+                    wide += windows.load_shortcut(
                         shortcut + values,
                         row * pitch,
                         at,
@@ -72,7 +72,7 @@ def forward_kernel(
                         F.shortcut,
                         F.read_channels,
                     )
-                x = norms.rectify(x)
+                x = norms.rectify(norms.padded(wide, inside))
             if F.entry == BLOCK:
                 _keep(
                     kept + (values + row * pitch) + at,

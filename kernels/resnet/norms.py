@@ -25,13 +25,20 @@ EPSILON = tl.constexpr(1e-5)
 
 @triton.jit
 def coefficient(record: tl.tensor, field: tl.constexpr, channels: tl.tensor) -> tl.tensor:
-    return tl.load(record + field + channels).to(tl.float16)[None, :]
+    return tl.load(record + field + channels)[None, :]
 
 
 @triton.jit
-def affine(x: tl.tensor, factor: tl.tensor, term: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Of an `x` that is zero outside. Padding has to be zero after a BatchNorm, not before it."""
-    return tl.fma(x, factor, term * inside.to(tl.float16))
+def affine(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor:
+    """In fp32. In fp16 it takes a third of the instructions, but each coefficient's rounding is the
+    same for a whole batch, and adds up to over twice the library's error."""
+    return tl.fma(x.to(tl.float32), factor, term)
+
+
+@triton.jit
+def padded(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """For a product. Padding has to be zero after a BatchNorm, not before it."""
+    return x.to(tl.float16) * inside.to(tl.float16)
 
 
 @triton.jit
@@ -107,7 +114,7 @@ def finish_forward(
     tl.store(record + SCALE + channel, scale)
     tl.store(
         record + SHIFT + channel,
-        tl.load(parameters + CHANNELS + channel) - mean * as_applied(scale),
+        tl.load(parameters + CHANNELS + channel) - mean * scale,
     )
     tl.store(record + MEAN + channel, mean)
     tl.store(record + VARIANCE + channel, variance * (n / (n - 1)))
@@ -133,9 +140,3 @@ def finish_backward(
     tl.store(record + OFFSET + channel, -scale * total / n - slope * mean)
     tl.store(record + GAMMA + channel, gamma)
     tl.store(record + BETA + channel, total)
-
-
-@triton.jit
-def as_applied(x: tl.tensor) -> tl.tensor:
-    """A factor as it will be applied, so that the constant beside it cancels the mean exactly."""
-    return x.to(tl.float16).to(tl.float32)

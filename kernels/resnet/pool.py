@@ -36,8 +36,7 @@ def pool_kernel(
     values, scratch = each * value_stride, each * scratch_stride
     signed = tl.load(cosine + tl.load(owners + each)) != 0
     scale = norms.coefficient(record + scratch, SCALE, channel)
-    # In fp32: no later BatchNorm takes out its rounding, and pooling doesn't average it.
-    shift = tl.load(record + scratch + SHIFT + channel)[None, :]
+    shift = norms.coefficient(record + scratch, SHIFT, channel)
     features += scratch + image * WIDTH
     if BACKWARD:
         share = tl.load(features + channel)[None, :] / (ROWS * COLUMNS)
@@ -47,7 +46,7 @@ def pool_kernel(
         start, inside = pixel // COLUMNS * pitch, (pixel < ROWS * COLUMNS) & (channel[None, :] >= 0)
         at = (image * COLUMNS + pixel % COLUMNS) * WIDTH + channel[None, :]
         y = tl.load(raw + values + start + at, mask=inside, other=0).to(tl.float32)
-        x = tl.where(inside, y * scale + shift, 0) + windows.load_shortcut(
+        x = tl.where(inside, norms.affine(y, scale, shift), 0) + windows.load_shortcut(
             shortcut + values, start, at, channel[None, :], inside, SHORTCUT, WIDTH
         )
         if BACKWARD:

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from fastgcil.kernels.resnet.norms import EPSILON, MEAN, RECORD, SCALE, SHIFT, WIDTH, as_applied
+from fastgcil.kernels.resnet.norms import EPSILON, MEAN, RECORD, SCALE, SHIFT, WIDTH
 
 MOMENTUM = tl.constexpr(0.1)
 
@@ -61,4 +61,4 @@ def freeze_kernel(
     shift = tl.load(parameters + width, mask=channel < width, other=0)
     record = records + each * scratch_stride + layer * RECORD + channel
     tl.store(record + SCALE, scale)
-    tl.store(record + SHIFT, shift - tl.load(statistics) * as_applied(scale))
+    tl.store(record + SHIFT, shift - tl.load(statistics) * scale)
