@@ -27,12 +27,13 @@ def test_workers(measure, stores, limit_threads, tmp_path, workers):
         store.save(tmp_path / f"{split}.beton")
     limit_threads(workers)
     command = ["run", "--data", tmp_path, "--out", tmp_path / "out", "--device", *["cpu"] * workers]
-    command += ["--seeds", 0, 1, "--phases", 2, "--epochs", 12]
+    # One seed, since two streams differ in length, and one worker would wait for the other.
+    command += ["--seeds", 0, "--vary", "alpha=0.5,1", "--phases", 2, "--epochs", 12]
 
     def work():
         return run_module("fastgcil", *command, OMP_NUM_THREADS=str(workers))
 
-    row, column = "2 runs of 2 phases of 12 epochs", f"{workers} on a core each"
+    row, column = "2 equal runs of 2 phases of 12 epochs", f"{workers} on a core each"
     measure(work, "Workers, whole process", row, column, rounds=1)
 
 

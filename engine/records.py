@@ -94,7 +94,7 @@ def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
         entry["settings"] |= {"replay": 0, "stores_logits": False, "teacher": False}
     for section in ("methods", "scenarios"):
         for name, entry in manifest[section].items():
-            entry |= {"base": name, "varied": {}, "code_unknown": True}
+            entry |= {"base": name, "varied": {}, "addresses": [], "code_unknown": True}
     return manifest | {"format": FORMAT, "planned": []}
 
 

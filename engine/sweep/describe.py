@@ -63,6 +63,7 @@ def describe_sweep(
         return {
             "base": variant.base,
             "varied": variant.varied,
+            "addresses": [list(rest) for part, *rest in variant.addresses if part != "training"],
             "settings": settings,
             "as_paper": papers,
         }

@@ -3,8 +3,6 @@
 import os
 from dataclasses import dataclass, field
 
-import torch
-
 from fastgcil.engine.data.store import Store
 from fastgcil.engine.errors import InputError
 from fastgcil.engine.methods.base import Method
@@ -13,6 +11,7 @@ from fastgcil.engine.pixels import place
 from fastgcil.engine.train.runtime import Runtime, device_name
 from fastgcil.engine.train.schedule import Schedule
 from fastgcil.engine.train.settings import Training
+from fastgcil.kernels.resnet.tiles import architecture_of
 
 # The cards, as torch names them, and the depths on which `make gpu-check` has passed.
 PASSED: frozenset[tuple[str, int]] = frozenset()
@@ -66,10 +65,7 @@ class Engines:
         against = obstacle(
             schedule.method, schedule.training, self.train, runtime.device.type, runtime.precision
         )
-        if runtime.device.type == "cuda" and torch.cuda.get_device_capability(runtime.device) < (
-            8,
-            0,
-        ):
+        if architecture_of(runtime.device) < 80:
             against = "it needs a GPU of compute capability 8.0 or more"
         if self.asked == "auto" and not earlier and (card, depth) not in PASSED:
             against = against or f"it has not passed its checks on {card} at depth {depth}"
@@ -78,13 +74,8 @@ class Engines:
             raise refusal(against)
         if against:
             return "torch", f"not fused, because {against}"
-        why = (
-            "asked for"
-            if self.asked == "fused"
-            else "it began the run"
-            if earlier
-            else "it has passed on this card"
-        )
+        why = "it began the run" if earlier else "it has passed on this card"
+        why = "asked for" if self.asked == "fused" else why
         return "fused", f"{why}, and its first step agrees with the library's"
 
     def _trial(self, schedule: Schedule) -> str | None:

@@ -76,10 +76,19 @@ class RunFolder:
             )
         for section in ("training", "runtime"):
             require_same("a sweep", stored[section], wanted[section])
+        self._require_same_code(stored["methods"], wanted["methods"])
+        # A table shows the varied settings alone, so a grid's points must agree in the others.
+        for section in ("scenarios", "methods"):
+            bases = {entry["base"]: entry for entry in wanted[section].values()}
+            for name, known in stored[section].items():
+                entry = bases.get(known["base"])
+                if entry and entry["varied"] != known["varied"]:
+                    ours, theirs = (_common(each, known, entry) for each in (known, entry))
+                    if ours != theirs and (section == "scenarios" or self._has_runs(name)):
+                        require_same(f"a sweep of {name}", ours, theirs)
         for name, entry in wanted["scenarios"].items():
             known = stored["scenarios"].setdefault(name, entry)
             require_same(f"a sweep of {name}", known["settings"], entry["settings"])
-        self._require_same_code(stored["methods"], wanted["methods"])
         for name, entry in wanted["methods"].items():
             known, settings = stored["methods"].get(name, entry), entry["settings"]
             if known["settings"] != settings and self._has_runs(name):
@@ -163,6 +172,20 @@ class RunFolder:
 
 def stream_path(root: Path, scenario: str, seed: int) -> Path:
     return root / "streams" / f"{scenario}-seed-{seed}.json"
+
+
+def _common(entry: dict[str, Any], *both: dict[str, Any]) -> dict[str, Any]:
+    """Its settings, less code and less those that either of `both` varies."""
+    settings: dict[str, Any] = _without_code(entry["settings"])
+    for *outer, last in [
+        ["training"],
+        *(address for each in both for address in each["addresses"]),
+    ]:
+        part = settings
+        for key in outer:
+            part = part.get(key) or {}
+        part.pop(last, None)
+    return settings
 
 
 def _code(settings: Any) -> Iterator[tuple[str, str]]:

@@ -6,39 +6,31 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-
 from fastgcil.engine import records
 from fastgcil.engine.data.catalog import load, open_splits
 from fastgcil.engine.data.readers import require_reader
 from fastgcil.engine.data.sources import Options
 from fastgcil.engine.data.split import validation_split
-from fastgcil.engine.data.store import Store
 from fastgcil.engine.errors import InputError, require_choice, require_whole
 from fastgcil.engine.files import PathLike
 from fastgcil.engine.methods import as_method
 from fastgcil.engine.methods.base import Method
-from fastgcil.engine.methods.check import check, try_out
 from fastgcil.engine.report.results import Results
 from fastgcil.engine.scenario import Scenario, as_scenario
-from fastgcil.engine.seeds import global_draws
-from fastgcil.engine.stream import Stream
-from fastgcil.engine.sweep import board
+from fastgcil.engine.sweep import board, preflight
 from fastgcil.engine.sweep.describe import describe_sweep
 from fastgcil.engine.sweep.engines import obstacle, refusal
 from fastgcil.engine.sweep.folder import RunFolder, stream_path
 from fastgcil.engine.sweep.job import Job
 from fastgcil.engine.sweep.placement import Device, Placement
 from fastgcil.engine.sweep.progress import Narrator, duration
-from fastgcil.engine.sweep.variants import Variant, expand
+from fastgcil.engine.sweep.variants import expand
 from fastgcil.engine.train.runtime import resolve_precision
-from fastgcil.engine.train.schedule import Schedule
 from fastgcil.engine.train.settings import ENGINES, Training
 
 Named = TypeVar("Named", Method, Scenario)
 
 MAX_RUNS = 100_000
-SHORT_STREAM = 0.9  # The paper's have 0.99 of their size.
 
 
 def sweep(
@@ -93,31 +85,18 @@ def sweep(
         train = open_splits(data, Options())["train"]
         rows, test = validation_split(train, validation)
     streams = {
-        (name, seed): world.scenario.sample(train.labels, seed)
-        if rows is None
-        else world.scenario.sample_among(train.labels, rows, seed)
+        (name, seed): preflight.sample(world, seed, train, rows, test)
         for (name, world), seed in product(worlds.items(), seeds)
         if seed == seeds[0] or not stream_path(root, name, seed).exists()
     }
-    tested = np.bincount(test.labels, minlength=train.classes) > 0
-    origin = test.origin if rows is None else test.title
-    for (name, seed), stream in streams.items():
-        if not tested[train.labels[stream[0].indices]].any():
-            raise InputError(f"{origin} has none of phase 1's classes ({name}, seed {seed}).")
     for learner in learners.values() if engine == "fused" else ():
         if against := obstacle(learner.method, learner.training, train, kind.type, resolved):
             raise refusal(against)
     first = {name: streams[name, seeds[0]] for name in worlds}
     for name, stream in first.items():
-        asked, given = (
-            len(stream) * getattr(worlds[name].scenario, "phase_size", 0),
-            sum(map(len, stream)),
-        )
-        if given < SHORT_STREAM * asked:
-            narrator.say(
-                f"Classes run out of images: {name} has {given:,} of the {asked:,} asked for."
-            )
-    images = _rehearse(learners, first, seeds[0], train, captured=kind.type == "cuda")
+        if remark := preflight.shortfall(worlds[name], stream):
+            narrator.say(remark)
+    images = preflight.rehearse(learners, first, seeds[0], train, captured=kind.type == "cuda")
 
     with RunFolder.locked(root) as folder:
         earlier = folder.manifest["runtime"] if folder.manifest else {}
@@ -136,33 +115,6 @@ def sweep(
     results = folder.report()
     narrator.say(f"Finished in {duration(time.perf_counter() - started)}. Results are in {root}")
     return results
-
-
-def _rehearse(
-    learners: dict[str, Variant],
-    streams: dict[str, Stream],
-    seed: int,
-    train: Store,
-    captured: bool,
-) -> dict[tuple[str, str], list[int]]:
-    """Try each method and model without training. Returns the images in each phase."""
-    images, widths = {}, {}
-    for name, learner in learners.items():
-        method, training = learner.method, learner.training
-        draws = global_draws()
-        for scenario, stream in streams.items():
-            schedule = Schedule(method, stream, seed, training)
-            images[scenario, name] = [load.images for load in schedule.rehearse()]
-        if global_draws() != draws:
-            raise InputError(
-                f"{method.name} chooses rows with a global random generator, so a seed would not "
-                "fix its runs. Draw from arrival.rng."
-            )
-        if (model := (id(training.model), method.head)) not in widths:
-            widths[model] = schedule.network(train.shape, train.classes).width
-        trial = check if captured and method.has_own_loss else try_out
-        trial(method, training.batch_size, train.classes, widths[model])
-    return images
 
 
 def _several(values: Any) -> list[Any]:

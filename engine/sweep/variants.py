@@ -28,6 +28,7 @@ class Variant:
     base: str
     varied: dict[str, Label]
     parts: dict[str, Any]
+    addresses: tuple[Address, ...] = ()  # Of the settings that were changed.
 
     @property
     def name(self) -> str:
@@ -126,7 +127,7 @@ def _vary(plain: Variant, values: dict[str, list[Any]]) -> Iterator[Variant]:
             addresses.items(), combination, strict=True
         ):
             parts[part], varied[key] = _replaced(parts[part], tuple(rest), value), label
-        variant = Variant(plain.base, varied, parts)
+        variant = Variant(plain.base, varied, parts, tuple(addresses.values()))
         if (
             any(address == ("training", "depth") for address in addresses.values())
             and variant.training.model != "resnet"

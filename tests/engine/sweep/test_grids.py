@@ -40,6 +40,18 @@ def test_a_grid_grows_without_redoing_a_run(tmp_path):
     assert (len(results.runs), record.read_bytes()) == (2, before)
 
 
+def test_a_grids_points_differ_in_the_varied_settings_alone(tmp_path):
+    vary = {"alpha": [2], "phase_size": [20]}
+    tiny_sweep(tmp_path, phases=1, vary=vary)
+    with pytest.raises(fg.InputError, match=r"remix@alpha=2.0 with memory=.*20.*has memory=.*5"):
+        tiny_sweep(tmp_path, [fg.ReMix(memory=fg.Herding(5))], phases=1, vary=vary | {"alpha": [3]})
+    with pytest.raises(
+        fg.InputError, match="phase_size=20 with phases=1, and this one has phases=2"
+    ):
+        tiny_sweep(tmp_path, phases=2, vary=vary | {"phase_size": [30]})
+    assert len(tiny_sweep(tmp_path, phases=1, vary={"quota": [5], "epochs": [1]}).runs) == 2
+
+
 @dataclass(frozen=True)
 class Twofold(fg.ReMix):
     name: str = "twofold"
