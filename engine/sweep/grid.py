@@ -84,6 +84,8 @@ def sweep(
     else:
         train = open_splits(data, Options())["train"]
         rows, test = validation_split(train, validation)
+    if kind.type == "cpu":
+        precision = preflight.cpu_precision(precision, learners.values(), train)
     streams = {
         (name, seed): preflight.sample(world, seed, train, rows, test)
         for (name, world), seed in product(worlds.items(), seeds)

@@ -1,10 +1,16 @@
 """What a sweep works out before it touches its folder, so that bad input leaves nothing behind."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
 
 from fastgcil.engine.data.store import Store
 from fastgcil.engine.errors import InputError
 from fastgcil.engine.methods.check import check, try_out
+from fastgcil.engine.models.network import Network
 from fastgcil.engine.rows import Rows
 from fastgcil.engine.seeds import global_draws
 from fastgcil.engine.stream import Stream
@@ -32,6 +38,38 @@ def shortfall(world: Variant, stream: Stream) -> str | None:
     if given >= SHORT_STREAM * asked:
         return None
     return f"Classes run out of images: {world.name} has {given:,} of the {asked:,} asked for."
+
+
+def cpu_precision(asked: str, learners: Iterable[Variant], train: Store) -> str:
+    """There torch's 16-bit gradient of a strided convolution over one pixel is garbage."""
+    networks = {id(each.training.model): each for each in learners}
+    for each in networks.values() if asked != "fp32" else ():
+        network = Network(
+            each.training.depth, each.method.head, train.classes, 0, each.training.model
+        )
+        network.fit(train.shape, train.classes).eval()
+        with torch.no_grad(), _Strides() as strides:
+            network(torch.zeros(2, 3, *train.shape))
+        if strides.over_one_pixel:
+            if asked == "mixed":
+                return "fp32"
+            raise InputError(
+                f"The model has a strided convolution over one pixel, whose gradient torch gets "
+                f"wrong in {asked} on a CPU. Use --precision fp32, or larger images."
+            )
+    return asked
+
+
+class _Strides(TorchFunctionMode):
+    over_one_pixel = False
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if function is torch.conv2d:
+            stride = arguments[3] if len(arguments) > 3 else (keywords or {}).get("stride", 1)
+            self.over_one_pixel |= min(arguments[0].shape[-2:]) == 1 and np.max(stride) > 1
+        return function(*arguments, **keywords or {})
 
 
 def rehearse(

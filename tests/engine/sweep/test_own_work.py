@@ -185,6 +185,14 @@ def test_a_model_that_does_not_fit_is_refused_before_the_folder_is_made(tmp_path
     assert not (tmp_path / "out").exists()
 
 
+def test_a_strided_convolution_over_one_pixel_never_trains_in_16_bits_on_a_cpu(tmp_path):
+    options = {"data": (noise_store(300, 6, 2, 2),) * 2, "phases": 1}
+    assert tiny_sweep(tmp_path / "mixed", **options).manifest["runtime"]["precision"] == "fp32"
+    with pytest.raises(fg.InputError, match="strided convolution over one pixel"):
+        tiny_sweep(tmp_path / "bf16", precision="bf16", **options)
+    assert tiny_sweep(tmp_path / "larger", precision="bf16", phases=1).runs[0].finished
+
+
 def test_resnet_18_is_the_cifar_form():
     model = resnet18(100)
     assert sum(parameter.numel() for parameter in model.parameters()) == 11_220_132
