@@ -23,11 +23,16 @@ PRECISIONS = ("mixed", "fp32", "bf16", "fp16")
 ENGINES = ("auto", "torch", "fused")
 MODELS = ("resnet", "resnet18", "slim-resnet18")
 TIMM = "timm:"  # A model's name with this prefix is that of a pretrained model of timm's.
-OPTIMIZERS = ("sgd", "adamw")
+DEFAULT_RATES = {"sgd": 0.1, "adamw": 0.001}  # SGD's is the paper's, and AdamW's is PyTorch's.
+OPTIMIZERS = tuple(DEFAULT_RATES)
 LR_SCHEDULES = ("milestones", "cosine")
 
 # A model is a name, or a function from the number of classes to an nn.Module.
 Model = str | Callable[[int], object]
+
+
+class _DefaultRate(float):
+    """A learning rate that was not given, and so follows the optimiser when a grid varies that."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,8 @@ class Training:
     Args:
         epochs: The number of passes over a phase's images. With 0, nothing is trained.
         batch_size: The images in a batch. A method's replay batches have this size too.
-        learning_rate: The learning rate at the start of each phase. AdamW needs far less than the
-            default, such as 0.001.
+        learning_rate: The learning rate at the start of each phase. By default it is 0.1 for SGD,
+            and 0.001 for AdamW.
         momentum: SGD's momentum, or AdamW's first beta. Its second is 0.999.
         weight_decay: The weight decay of every parameter.
         depth: The depth of the model "resnet": 6n + 2, such as 20, 32 or 56.
@@ -64,7 +69,7 @@ class Training:
 
     epochs: int = 100
     batch_size: int = 128
-    learning_rate: float = 0.1
+    learning_rate: float = _DefaultRate(DEFAULT_RATES["sgd"])
     momentum: float = 0.9
     weight_decay: float = 5e-4
     depth: int = 32
@@ -125,6 +130,8 @@ class Training:
 
     def _check_optimizer(self) -> None:
         require_choice("optimizer", self.optimizer, OPTIMIZERS)
+        if isinstance(self.learning_rate, _DefaultRate):
+            object.__setattr__(self, "learning_rate", _DefaultRate(DEFAULT_RATES[self.optimizer]))
         if self.optimizer == "adamw" and self.momentum >= 1:
             raise InputError(f"With AdamW, momentum must be below 1, not {self.momentum}.")
         if self.backbone_learning_rate is not None:

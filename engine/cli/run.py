@@ -16,6 +16,7 @@ from fastgcil.engine.cli.augmentation import (
 )
 from fastgcil.engine.cli.data import add_source_flags, source_options
 from fastgcil.engine.config import (
+    DEFAULT_RATES,
     ENGINES,
     LR_SCHEDULES,
     OPTIMIZERS,
@@ -58,6 +59,7 @@ IN_FOLDER_NAME = [*SCENARIO_SIZES, *TRAINING, "precision", "size", "holdout", "v
 IN_FOLDER_NAME += AUGMENT_FLAGS
 MAX_FOLDER_NAME_BYTES = 255  # This is the limit of the usual file systems.
 TRAINING_HELP = {
+    "learning_rate": f"AdamW takes {DEFAULT_RATES['adamw']} unless this is given",
     "depth": "of the model resnet",
     "model": "resnet, resnet18, slim-resnet18, timm:NAME or FILE.py:NAME",
     "rate_drops": "let the rate fall during each phase",
@@ -71,6 +73,7 @@ TRAINING_HELP = {
 }
 # These are argparse's options for the settings whose default doesn't show their type.
 TRAINING_TYPES: dict[str, dict[str, Any]] = {
+    "learning_rate": {"type": float},
     "lr_milestones": {"type": float, "nargs": "+"},
     "first_epochs": {"type": int},
     "backbone_learning_rate": {"type": float},
@@ -185,10 +188,15 @@ def run(flags: Namespace) -> int:
     settings = defaults | given
     vary = values.grid(settings["vary"])
     _refuse_unused(given, settings, vary)
+    if "depth" not in given and "resnet" not in _models(settings, vary):
+        settings["depth"] = Training.depth  # The depth of --quick is for "resnet" alone.
     model = {"model": values.model(settings["model"])}
     training = Training(
         **{name: settings[name] for name in TRAINING} | model | image_settings(settings, given)
     )
+    # A folder's name shows a given rate unless it is the default of this optimiser.
+    usual = Training(learning_rate=defaults["learning_rate"], optimizer=training.optimizer)
+    defaults["learning_rate"] = usual.learning_rate
 
     # These imports are slow, so the checks above come first.
     from fastgcil.engine.data.catalog import open_splits
@@ -238,6 +246,11 @@ def run(flags: Namespace) -> int:
     return 1 if results.failed else 0
 
 
+def _models(settings: dict[str, Any], vary: dict[str, Any]) -> list[Any]:
+    """Return every model that the sweep trains."""
+    return [*(vary.get("model") or vary.get("training.model") or [settings["model"].casefold()])]
+
+
 def _refuse_unused(given: dict[str, Any], settings: dict[str, Any], vary: dict[str, Any]) -> None:
     """Refuse a flag that would change nothing, since it is probably a misunderstanding."""
     unused = ["scenarios", *SCENARIO_SIZES[1:]] if "stream" in given else []
@@ -248,8 +261,8 @@ def _refuse_unused(given: dict[str, Any], settings: dict[str, Any], vary: dict[s
     for name in AUGMENT_FLAGS:
         if varied := {name, "augment"} & {*vary}:
             reasons[name] = f"--vary {min(varied)}"
-    if settings["model"].casefold() != "resnet" and "model" not in vary:
-        reasons["depth"] = f"--model {settings['model']}"
+    if "resnet" not in _models(settings, vary):
+        reasons["depth"] = "--model, unless that is resnet"
     for name, reason in reasons.items():
         if name in given:
             raise InputError(f"--{name.replace('_', '-')} has no meaning with {reason}.")

@@ -11,7 +11,14 @@ from typing import Any
 
 from fastgcil.engine.errors import InputError
 from fastgcil.engine.methods.settings import KIND_FIELD
-from fastgcil.engine.run_folder.manifest import Entry, Manifest, MethodEntry, Settings, without_code
+from fastgcil.engine.run_folder.manifest import (
+    Entry,
+    Manifest,
+    MethodEntry,
+    Settings,
+    training_of,
+    without_code,
+)
 from fastgcil.engine.run_folder.paths import CHECKPOINT, RECORD, RUNS, find_run_paths
 from fastgcil.engine.sweep.code_identity import HOLDS_EVAL_MODE, MODEL, behaviours_of, first_changed
 from fastgcil.engine.utils.locks import is_locked
@@ -30,6 +37,9 @@ def merge(root: Path, stored: Manifest | None, wanted: Manifest) -> Manifest:
     stored["data"]["as_paper"] = wanted["data"]["as_paper"]
 
     stored["training"] = without_code(stored["training"])
+    if all(training_of(wanted, name)["model"] != "resnet" for name in wanted["methods"]):
+        # These models have no depth, but the folder's is part of each run's identity.
+        wanted["training"]["depth"] = stored["training"]["depth"]
     if stored["training"] != wanted["training"] and not _has_runs(root, "*"):
         stored |= {"training": wanted["training"], "methods": {}, "planned": []}
     _require_same(root, "a sweep", stored["training"], wanted["training"])

@@ -92,9 +92,17 @@ def expand(
     by_method = {new.name: new for method in methods for new in _vary(method, values)}
     for variant in by_method.values():
         as_method(variant.method)  # The new values may contradict the method's other settings.
-        if ("training", "depth") in variant.addresses and variant.training.model != "resnet":
-            raise InputError('depth is a setting of the model "resnet" alone.')
+    _require_used_depth([*by_method.values()])
     return by_method, {new.name: new for scenario in scenarios for new in _vary(scenario, values)}
+
+
+def _require_used_depth(variants: list[MethodVariant]) -> None:
+    """Refuse a depth that is varied for another model than "resnet", or that no model reads."""
+    others = [variant for variant in variants if variant.training.model != "resnet"]
+    is_varied = any(("training", "depth") in variant.addresses for variant in others)
+    is_given = any(variant.training.depth != Training.depth for variant in others)
+    if is_varied or (is_given and len(others) == len(variants)):
+        raise InputError('depth is a setting of the model "resnet" alone. Leave it out.')
 
 
 def _as_list(key: str, given: Any) -> list[Any]:

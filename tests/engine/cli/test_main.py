@@ -113,9 +113,32 @@ def test_other_settings_get_another_folder_whose_name_is_not_too_long(monkeypatc
         --backbone-learning-rate 0.0001 --image-size 224 --resize 256 --normalization imagenet
         --resized-crop 0.08 --cutout
     """
-    for flags in ("--model resnet18", "--model timm:resnet18", f"{many} 8", f"{many} 16"):
+    cases = ["--model resnet18", "--model timm:resnet18", f"{many} 8", f"{many} 16"]
+    for flags in (*cases, "--optimizer adamw", "--optimizer adamw --learning-rate 0.1"):
         main([*SMALL, *flags.split()])
-    assert len({*folders}) == 4
+    assert len({*folders}) == 6
+
+
+@pytest.mark.parametrize(
+    ("flags", "rate", "depth"),
+    [
+        ("--optimizer adamw", 0.001, 8),
+        ("--optimizer adamw --learning-rate 0.1", 0.1, 8),
+        ("--model resnet18", 0.1, 32),
+        ("--vary model=resnet18,slim-resnet18", 0.1, 32),
+        ("--vary model=resnet18,resnet", 0.1, 8),
+    ],
+)
+def test_defaults_follow_the_optimizer_and_the_model(monkeypatch, flags, rate, depth):
+    given = []
+
+    def note(*_, training, **__):
+        given.append((training.learning_rate, training.depth))
+        raise fg.InputError("Nothing need be trained.")
+
+    monkeypatch.setattr("fastgcil.engine.sweep.sweep.sweep", note)
+    main([*SMALL, *flags.split()])
+    assert given == [(rate, depth)]
 
 
 def test_an_unusable_device_is_refused_before_the_download(monkeypatch, capsys):

@@ -20,6 +20,7 @@ from fastgcil.engine.methods.probes import SITUATIONS, Probes
 from fastgcil.engine.methods.validate import validate
 from fastgcil.engine.train.torch_step import TorchStep
 from tests.helpers import (
+    DEPTHLESS,
     TINY,
     figures,
     noise_store,
@@ -64,7 +65,7 @@ def small(classes):
 
 
 def with_model(model, **changes):
-    return {"training": replace(TINY, model=model, learning_rate=0.01, **changes)}
+    return {"training": replace(DEPTHLESS, model=model, learning_rate=0.01, **changes)}
 
 
 @pytest.mark.parametrize(

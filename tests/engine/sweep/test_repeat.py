@@ -13,7 +13,7 @@ from fastgcil.engine.methods.settings import describe
 from fastgcil.engine.sweep.rebuild import Rebuilder
 from fastgcil.engine.sweep.user_code import load_file
 from tests.helpers import ROOT, figures
-from tests.run_folders import TRAINING, contents, edit_manifest, store, sweep
+from tests.run_folders import contents, edit_manifest, store, sweep
 
 DATA = store(80, 0), store(20, 1)
 OWN = ROOT / "tests/data/format-2-own/own.py"
@@ -97,7 +97,7 @@ def test_the_command_takes_the_data_and_the_users_code(tmp_path, capsys):
 
 def test_changed_code_is_refused(tmp_path):
     own = load_file(OWN)
-    method, training = own.Pulled(weight=0.25), replace(TRAINING, model=own.small)
+    method, training = own.Pulled(weight=0.25), fg.Training(1, 8, model=own.small)
     original = sweep(tmp_path / "first", [method], [0], training=training)
     (tmp_path / "edited.py").write_text(OWN.read_text().replace(".square()", ".abs()"))
     with pytest.raises(fg.InputError, match=r"The code of Pulled.* has changed"):

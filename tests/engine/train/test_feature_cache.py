@@ -86,7 +86,7 @@ class Projected(nn.Module):
 def test_backbones_with_equal_saved_tensors_share_no_other_features(
     tmp_path, model, methods, seeds
 ):
-    training = replace(FROZEN, model=model, depth=8)
+    training = replace(FROZEN, model=model, depth=8 if model == "resnet" else 32)
     together = figures(tiny_sweep(tmp_path / "together", methods, seeds, 1, training=training))
     alone = figures(tiny_sweep(tmp_path / "alone", ["cn"], [1], 1, training=training))
     assert alone.items() <= together.items()

@@ -1,5 +1,7 @@
 """The optimisers and their schedules, against PyTorch's own."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,7 @@ from fastgcil.engine.models.network import Network
 from fastgcil.engine.train.optimizer import FlatOptimizer, offsets
 from fastgcil.engine.train.planner import learning_rates
 from fastgcil.engine.train.state import StepState
-from tests.helpers import figures, tiny_sweep
+from tests.helpers import TINY, figures, noise_store, tiny_sweep
 
 
 @pytest.mark.parametrize("backbone_rate", [None, 0.002])
@@ -78,6 +80,24 @@ def test_rates_match_pytorchs_schedulers(milestones, decay, cosine):
 def test_settings_that_could_not_take_effect_are_refused(settings, cause):
     with pytest.raises(fg.InputError, match=cause):
         fg.Training(**settings)
+
+
+def test_each_optimizer_has_its_own_default_rate():
+    pytorchs = torch.optim.AdamW([torch.zeros(1)]).defaults["lr"]
+    assert fg.Training().learning_rate == 0.1
+    assert fg.Training(optimizer="adamw").learning_rate == pytorchs
+    assert fg.Training(optimizer="adamw", learning_rate=0.1).learning_rate == 0.1
+
+
+def test_a_grid_over_optimizers_gives_each_its_default_rate_and_repeats(tmp_path):
+    grid = tiny_sweep(tmp_path / "grid", phases=1, vary={"optimizer": ["sgd", "adamw"]})
+    for optimizer, rate in (("sgd", 0.1), ("adamw", 0.001)):
+        training = replace(TINY, optimizer=optimizer, learning_rate=rate)
+        [alone] = figures(tiny_sweep(tmp_path / optimizer, phases=1, training=training)).values()
+        assert figures(grid)["longtail", f"remix@optimizer={optimizer}", 0] == alone
+    data = noise_store(300), noise_store(60, seed=1)
+    again = fg.repeat(grid.root, out=tmp_path / "again", data=data, device="cpu", quiet=True)
+    assert figures(again) == figures(grid)
 
 
 def test_the_first_phase_has_its_own_epochs_and_the_others_may_have_none(tmp_path):

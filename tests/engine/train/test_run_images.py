@@ -45,7 +45,7 @@ def test_arrows_are_shifted_and_mirrored_only_if_asked(tmp_path, augment):
     arrows = np.zeros((16, 8, 8, 3), np.uint8)
     arrows[:, :, :3] = 255
     data = fg.Store.from_arrays(arrows, [0, 1] * 8)
-    training = replace(TRAINING, augment=augment, model=small_model)
+    training = replace(TRAINING, augment=augment, model=small_model, depth=32)
     tiny_sweep(tmp_path, ["finetune"], scenarios=ONE_PHASE, data=(data, data), training=training)
     assert np.array_equal(last_batch(tmp_path), arrows[:8]) != augment
 
@@ -69,7 +69,11 @@ def assert_the_budget_changes_no_result(tmp_path, monkeypatch, methods, **option
 
 def test_decoding_ahead_changes_no_result_on_pytorch(tmp_path, monkeypatch, device):
     methods = ["remix", "gem", *["ewc"] * (device.type == "cpu")]
-    options = {"engine": "torch", "device": device, "training": replace(LARGE, model=small_model)}
+    options = {
+        "engine": "torch",
+        "device": device,
+        "training": replace(LARGE, model=small_model, depth=32),
+    }
     assert_the_budget_changes_no_result(tmp_path, monkeypatch, methods, **options)
 
 
@@ -93,7 +97,7 @@ def test_decoding_ahead_changes_no_result_in_a_group(tmp_path, monkeypatch, fuse
 @pytest.mark.parametrize("validation", [None, 0.3])
 def test_a_loaded_run_predicts_as_its_report_counted(tmp_path, validation):
     train, test = jpegs()
-    training = replace(LARGE, model=small_model, image_size=6, resize=9)
+    training = replace(LARGE, model=small_model, depth=32, image_size=6, resize=9)
     options = {"data": train if validation else (train, test), "validation": validation}
     results = tiny_sweep(tmp_path, ["icarl"], scenarios=ONE_PHASE, training=training, **options)
     test = validation_split(train, validation)[1] if validation else test
@@ -109,14 +113,17 @@ def test_a_test_store_of_one_shape_is_served_at_the_shape_of_a_mixed_one(tmp_pat
     def flattening_model(classes):
         return nn.ModuleDict({"features": nn.Flatten(), "head": nn.Linear(192, classes)})
 
-    options = {"scenarios": ONE_PHASE, "training": replace(TRAINING, model=flattening_model)}
+    options = {
+        "scenarios": ONE_PHASE,
+        "training": replace(TRAINING, model=flattening_model, depth=32),
+    }
     results = tiny_sweep(tmp_path, data=(jpegs()[0], noise_store(8, 4, 5, 7)), **options)
     assert len(results.runs[0].phases) == 1
 
 
 def test_sizes_and_augmentation_can_be_varied(tmp_path, capsys):
     vary = {"image_size": [8, 12], "resized_crop": [None, 0.5]}
-    training = replace(TRAINING, model=small_model)
+    training = replace(TRAINING, model=small_model, depth=32)
     options = {"scenarios": ONE_PHASE, "data": (noise_store(), noise_store(12)), "quiet": False}
     results = tiny_sweep(tmp_path, ["finetune"], training=training, vary=vary, **options)
     assert len({run.phases[0].loss for run in results.runs}) == 4
@@ -130,7 +137,7 @@ def test_sizes_and_augmentation_can_be_varied(tmp_path, capsys):
 
 def test_runs_with_other_augmentation_never_share_a_line(tmp_path):
     def run(folder, seed, **settings):
-        training = replace(TRAINING, model=small_model, **settings)
+        training = replace(TRAINING, model=small_model, depth=32, **settings)
         data = noise_store(), noise_store(12)
         return tiny_sweep(tmp_path / folder, ["er"], [seed], 1, training=training, data=data)
 
@@ -146,7 +153,7 @@ def test_runs_with_other_augmentation_never_share_a_line(tmp_path):
 
 
 def test_a_repetition_has_the_same_augmentation(tmp_path):
-    options = {"scenarios": ONE_PHASE, "training": replace(LARGE, model=small_model)}
+    options = {"scenarios": ONE_PHASE, "training": replace(LARGE, model=small_model, depth=32)}
     first = tiny_sweep(tmp_path / "a", data=jpegs(), vary={"flip": [False]}, **options)
     again = fg.repeat(tmp_path / "a", out=tmp_path / "b", data=jpegs(), code=[small_model])
     assert figures(again) == figures(first)

@@ -120,7 +120,9 @@ def test_a_gpu_has_kernels_for_fp16_alone():
 def test_a_captured_step_of_two_groups_equals_an_eager_one_of_one(make_rig, kernel_device):
     """The eager runs share one group, and the captured ones are divided between two."""
     rigs = [make_rig(groups, slots=4, side=4, batch_size=4, spare=8) for groups in (1, 2)]
-    adamw = replace(rigs[0].training, optimizer="adamw", backbone_learning_rate=0.01)
+    adamw = replace(
+        rigs[0].training, optimizer="adamw", learning_rate=0.1, backbone_learning_rate=0.01
+    )
     runs = [("gem", None), ("derpp", adamw), ("lucir", None), ("ewc", adamw)]
     steps = [
         [rig.start(slot, name, slot, 2, training) for slot, (name, training) in enumerate(runs)]

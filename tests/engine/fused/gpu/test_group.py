@@ -242,6 +242,7 @@ def test_each_runs_optimizer_follows_pytorchs_and_the_scale_adapts(make_rig, mon
     monkeypatch.setattr("fastgcil.engine.train.optimizer.GROW_AFTER", 2)
     rig = make_rig(slots=4, side=4)
     base = replace(rig.training, epochs=2, batch_size=5, weight_decay=0.1, lr_schedule="cosine")
+    base = replace(base, learning_rate=0.1)
     trainings = [
         replace(base, momentum=0.7),
         replace(base, optimizer="adamw"),
