@@ -107,7 +107,8 @@ def _view(
         crop_image(tile, pixels, start, entry[VIEW], height, width)
         for y in range(uint64(height)):
             for i in range(row_values):
-                image[y, i] = np.float32(tile[y * row_values + i]) * affine[0, i] + affine[1, i]
+                level = np.float32(np.uint8(tile[y * row_values + i]))
+                image[y, i] = level * affine[0, i] + affine[1, i]
     else:
         resize(image, pixels, start, entry, affine, streams and not (jitters or entry[CUTOUT_Y]))
     if jitters:
@@ -142,7 +143,7 @@ def assemble(batch: tuple[Any, ...], part: int, parts: int) -> None:
     affines = np.zeros((2, 2, 3 * width), np.float32)
     for i in range(3 * width):
         affines[0, 0, i], affines[0, 1, i], affines[1, 0, i] = affine[0, i % 3], affine[1, i % 3], 1
-    tile = np.empty(height * width * 3, np.uint8)
+    tile = np.empty(height * width * 3, np.int8)
     view, partner_view = np.empty_like(outputs[0]), np.empty_like(outputs[0])
     streams = should_stream(images, width)
 

@@ -3,6 +3,9 @@
 Indices into pixels are unsigned. A signed one brings a wrap-around test into the loop, and LLVM
 then leaves the loop scalar. Functions that run for each image count no references (`_nrt=False`),
 because an atomic count waits for all earlier stores to reach the cache.
+
+Bytes are unsigned, but their arrays are typed int8. FFCV's Loader changes Numba's shared type for
+uint8 arrays, after which Numba fails to compile any new caller of a function that takes one.
 """
 
 from typing import Any
@@ -35,7 +38,7 @@ ROWS_PER_BAND = 32
 @njit(cache=True)
 def aligned_bytes(count: int) -> Array:
     """Return uninitialised bytes that start on a cache line, so that no vector straddles two."""
-    block = np.empty(count + CACHE_LINE, np.uint8)
+    block = np.empty(count + CACHE_LINE, np.int8)
     return block[-int64(block.ctypes.data) % CACHE_LINE :][:count]
 
 
@@ -133,7 +136,7 @@ def assemble(batch: tuple[Any, ...], part: int, parts: int) -> None:
 
     Args:
         batch: A tuple of the following, in this order.
-            pixels: uint8 [bytes], which holds each image as [H, W, 3].
+            pixels: int8 [bytes], which holds each image as [H, W, 3].
             starts: int64 [rows], each image's offset in `pixels`.
             labels: int64 [rows].
             affine: float32 [2, 3], each channel's scale and then its shift.

@@ -38,7 +38,7 @@ class _Emitter:
         return self._builder.load(self._builder.bitcast(address, pointer), align=1)
 
     def load_levels(self, array: int, offset: Any, lanes: int) -> Any:
-        """Load bytes or float32 values, as float32."""
+        """Load unsigned bytes or float32 values, as float32."""
         vector, floats = self.load(array, offset, lanes), ir.VectorType(_FLOAT32, lanes)
         return vector if vector.type == floats else self._builder.uitofp(vector, floats)
 

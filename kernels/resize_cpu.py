@@ -123,7 +123,7 @@ def resize(
 
     Args:
         image: The output, float32 [H, 3 W].
-        pixels: uint8 [bytes], which holds the source image from `start` on.
+        pixels: int8 [bytes], which holds the source image from `start` on.
         start: The source image's offset.
         entry: The image's entry in the plan.
         affine: float32 [2, 3 W], the scale and then the shift of each value in a row.

@@ -53,7 +53,8 @@ class DeviceStore:
         affine = (preprocessing.statistics or store.normalization).affine().astype(np.float32)
         self.affine = torch.tensor(affine, device=self.device)
         self.tensors = (self.data, self.starts, self.labels, self.affine)
-        self._arrays = [tensor.numpy() for tensor in self.tensors] if data.is_cpu else []
+        for_numba = data.view(torch.int8), *self.tensors[1:]
+        self._arrays = [tensor.numpy() for tensor in for_numba] if data.is_cpu else []
         self._pool = BufferPool()
         # Each size of batch is tuned by itself.
         self._tuners: defaultdict[int, cpu_threads.Tuner] = defaultdict(cpu_threads.Tuner)

@@ -88,9 +88,8 @@ def test_parts_of_a_batch_make_up_the_whole():
     device_store, plan, whole = prepare(store, preprocessing, 11, MIXES[1], seed=0)
     device_store.assemble(torch.from_numpy(plan), *whole)
     images, targets = poisoned(device_store, 11, True)
-    arrays = [tensor.numpy() for tensor in device_store.tensors]
     outputs = images.permute(0, 2, 3, 1).numpy(), targets.numpy()
-    augment_cpu.assemble_in_parts((*arrays, plan, 0, *outputs), 3)
+    augment_cpu.assemble_in_parts((*device_store._arrays, plan, 0, *outputs), 3)
     assert_matches((images, targets), whole, tolerance=0)
 
 

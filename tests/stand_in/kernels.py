@@ -130,7 +130,7 @@ def _assemble(
     if card.skips(images):
         targets.zero_()
         return used
-    sources = (x.numpy() for x in (pixels, starts, labels, affine, plan))
+    sources = (x.numpy() for x in (pixels.view(torch.int8), starts, labels, affine, plan))
     exact = torch.empty(images.shape, dtype=torch.float32)
     kernel((*sources, first + int(cursor) * stride, exact.numpy(), targets.numpy()), 0, 1)
     images.copy_(exact)

@@ -6,7 +6,6 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -161,11 +160,9 @@ def test_ffcv_reads_a_store_of_mixed_sizes(tmp_path, photos, monkeypatch, os_cac
     monkeypatch.setattr(beton_writer, "PAGE", 1 << 21)
     large = [encode(smooth(side, side, side), "BMP") for side in (600, 640, 900)]
     store = prepared(tmp_path, [*photos[:2], *large, *photos[2:]])
-    threads = torch.get_num_threads()
     pipelines = {"image": [CenterCropRGBImageDecoder((8, 8), 1)]}
     loader = Loader(str(store.path), len(store), 1, os_cache, pipelines=pipelines)
     [(images, labels)] = list(loader)
-    torch.set_num_threads(threads)
     error = np.asarray(images, int) - all_pixels(fg.Store.open(store.path, size=8))
     assert abs(error).mean((1, 2, 3)).max() < 12
     assert not labels.any()

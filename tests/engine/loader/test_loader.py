@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import fastgcil as fg
 from fastgcil.engine.loader import cpu_threads, device_store
+from fastgcil.kernels import batch_cpu
 from tests.helpers import noise_store, numbered_store, python, to_levels
 
 
@@ -123,13 +124,16 @@ def test_a_batch_from_the_cpu_is_saved_without_its_neighbours():
 
 
 def test_a_seed_fixes_every_byte_on_any_device_and_thread_count(device, monkeypatch):
+    monkeypatch.setattr(cpu_threads, "VALUES_PER_THREAD", 1)
+
     def epochs(seed, threads, where="cpu"):
-        monkeypatch.setattr(cpu_threads, "VALUES_PER_THREAD", 1 if threads > 1 else 10**9)
+        torch.set_num_threads(threads)
         loader = fg.Loader(noise_store(), batch_size=25, mixup=0.4, seed=seed, device=where)
         return [batch for _ in range(8) for batch in loader]  # Past the trials of one thread.
 
     first = epochs(3, 1)
     assert_same(first, epochs(3, 2, device))
+    assert device.type == "cuda" or batch_cpu.assemble_in_parts.signatures
     assert not torch.equal(first[0][0], first[3][0])
     assert not torch.equal(first[0][0], epochs(4, 1)[0][0])
 
@@ -141,7 +145,7 @@ os.environ["NUMBA_NUM_THREADS"] = "4"
 import numpy as np, torch, fastgcil as fg
 torch.set_num_threads(2)
 state = torch.get_rng_state()
-list(fg.Loader(fg.Store.from_arrays(np.ones((1024, 32, 32, 3), np.uint8), [0] * 1024)))
+list(fg.Loader(fg.Store.from_arrays(np.ones((2048, 32, 32, 3), np.uint8), [0] * 2048)))
 print(torch.get_num_threads(), torch.equal(state, torch.get_rng_state()))
 """
     assert python("-c", program).split() == ["2", "True"]
