@@ -15,7 +15,7 @@ import fastgcil as fg
 
 ROOT = Path(__file__).parents[1]
 TINY = fg.Training(epochs=2, batch_size=16, depth=8)
-DEPTHLESS = replace(TINY, depth=fg.Training.depth)  # No model but "resnet" takes a depth.
+TINY_ANY_MODEL = replace(TINY, depth=fg.Training.depth)  # Only "resnet" takes a depth.
 READERS = [
     "native",
     *(pytest.param(name, marks=pytest.mark.peer(name)) for name in ("ffcv", "dali")),

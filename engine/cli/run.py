@@ -188,7 +188,7 @@ def run(flags: Namespace) -> int:
     settings = defaults | given
     vary = values.grid(settings["vary"])
     _refuse_unused(given, settings, vary)
-    if "depth" not in given and "resnet" not in _models(settings, vary):
+    if not _trains_resnet(settings, vary):
         settings["depth"] = Training.depth  # The depth of --quick is for "resnet" alone.
     model = {"model": values.model(settings["model"])}
     training = Training(
@@ -246,9 +246,10 @@ def run(flags: Namespace) -> int:
     return 1 if results.failed else 0
 
 
-def _models(settings: dict[str, Any], vary: dict[str, Any]) -> list[Any]:
-    """Return every model that the sweep trains."""
-    return [*(vary.get("model") or vary.get("training.model") or [settings["model"].casefold()])]
+def _trains_resnet(settings: dict[str, Any], vary: dict[str, Any]) -> bool:
+    """Return whether any run has the model "resnet", which is the only one with a depth."""
+    models = vary.get("model") or vary.get("training.model") or [settings["model"].casefold()]
+    return "resnet" in models
 
 
 def _refuse_unused(given: dict[str, Any], settings: dict[str, Any], vary: dict[str, Any]) -> None:
@@ -261,7 +262,7 @@ def _refuse_unused(given: dict[str, Any], settings: dict[str, Any], vary: dict[s
     for name in AUGMENT_FLAGS:
         if varied := {name, "augment"} & {*vary}:
             reasons[name] = f"--vary {min(varied)}"
-    if "resnet" not in _models(settings, vary):
+    if not _trains_resnet(settings, vary):
         reasons["depth"] = "--model, unless that is resnet"
     for name, reason in reasons.items():
         if name in given:

@@ -25,7 +25,7 @@ from fastgcil.engine.utils.gpu_support import require_usable
 from fastgcil.engine.utils.indices import Rows, as_mask, merge
 from fastgcil.kernels.layout import ALL_COLUMNS, ROW
 
-# A launch costs more than a small batch does, so it assembles several. A CPU's still fit its cache.
+# One launch assembles several small batches, to share its overhead. On a CPU they fit the cache.
 VALUES_PER_LAUNCH = {"cpu": 256 * 3072, "cuda": 4096 * 3072}
 
 _resident: WeakKeyDictionary[Store, dict[torch.device, tuple[Tensor, Tensor]]]

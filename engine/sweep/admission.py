@@ -38,7 +38,7 @@ def merge(root: Path, stored: Manifest | None, wanted: Manifest) -> Manifest:
 
     stored["training"] = without_code(stored["training"])
     if all(training_of(wanted, name)["model"] != "resnet" for name in wanted["methods"]):
-        # These models have no depth, but the folder's is part of each run's identity.
+        # These models ignore the depth. The stored one stays, since each run's identity has it.
         wanted["training"]["depth"] = stored["training"]["depth"]
     if stored["training"] != wanted["training"] and not _has_runs(root, "*"):
         stored |= {"training": wanted["training"], "methods": {}, "planned": []}

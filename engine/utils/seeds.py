@@ -21,7 +21,7 @@ def generator(seed: int, purpose: str, *indices: int) -> np.random.Generator:
     key = (zlib.crc32(purpose.encode()), *indices)
     if max(seed, *key) >> 32:
         return np.random.default_rng(np.random.SeedSequence(int(seed), spawn_key=key))
-    # NumPy would make these words of the seed and the key, which takes a third of its time.
+    # This is the same generator. Passing SeedSequence's 32-bit words ready-made is faster.
     return np.random.Generator(np.random.PCG64(np.array((seed, 0, 0, 0, *key), np.uint32)))
 
 

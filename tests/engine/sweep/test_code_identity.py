@@ -17,7 +17,7 @@ from fastgcil.engine.cli import values
 from fastgcil.engine.sweep import code_identity
 from fastgcil.engine.sweep.user_code import load_file
 from fastgcil.engine.sweep.variants import MethodVariant
-from tests.helpers import DEPTHLESS, ROOT, TINY, figures, noise_store, python, tiny_sweep
+from tests.helpers import ROOT, TINY, TINY_ANY_MODEL, figures, noise_store, python, tiny_sweep
 
 OLD = ROOT / "tests/data/format-2-own"
 # Every part hands its work to a package, so that only behaviour can show an edit there.
@@ -123,7 +123,7 @@ def command(tmp_path, monkeypatch):
 
 
 def sweep(out, module, methods=None, **options):
-    training = replace(DEPTHLESS, epochs=1, learning_rate=0.01, model=module.model)
+    training = replace(TINY_ANY_MODEL, epochs=1, learning_rate=0.01, model=module.model)
     methods = methods or [module.Mine]
     return tiny_sweep(out / "out", methods, phases=2, training=training, **options)
 

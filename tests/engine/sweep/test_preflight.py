@@ -20,8 +20,8 @@ from fastgcil.engine.methods.probes import SITUATIONS, Probes
 from fastgcil.engine.methods.validate import validate
 from fastgcil.engine.train.torch_step import TorchStep
 from tests.helpers import (
-    DEPTHLESS,
     TINY,
+    TINY_ANY_MODEL,
     figures,
     noise_store,
     tiny_sweep,
@@ -65,7 +65,7 @@ def small(classes):
 
 
 def with_model(model, **changes):
-    return {"training": replace(DEPTHLESS, model=model, learning_rate=0.01, **changes)}
+    return {"training": replace(TINY_ANY_MODEL, model=model, learning_rate=0.01, **changes)}
 
 
 @pytest.mark.parametrize(

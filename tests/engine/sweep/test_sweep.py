@@ -48,11 +48,8 @@ def test_a_run_resumed_on_pytorch_keeps_the_folders_threads(tmp_path, monkeypatc
         kill_at_write(patch, 4)
         tiny_sweep(tmp_path, engine="torch")
     torch.set_num_threads(threads + 1)
-    try:
-        [run] = tiny_sweep(tmp_path, engine="torch").runs
-        assert torch.get_num_threads() == threads + 1
-    finally:
-        torch.set_num_threads(threads)
+    [run] = tiny_sweep(tmp_path, engine="torch").runs
+    assert torch.get_num_threads() == threads + 1
     assert {environment["threads"] for environment in run.environments} == {threads}
 
 

@@ -12,7 +12,7 @@ import fastgcil as fg
 from fastgcil.engine.cli import values
 from fastgcil.engine.models.network import Network
 from fastgcil.engine.models.resnet18 import resnet18
-from tests.helpers import DEPTHLESS, figures, kill_at_write, noise_store, tiny_sweep
+from tests.helpers import TINY_ANY_MODEL, figures, kill_at_write, noise_store, tiny_sweep
 
 SOURCE = """
 import torch, types
@@ -116,7 +116,10 @@ def test_a_method_that_crashed_may_be_mended_in_the_same_folder(tmp_path, writte
 
 @pytest.mark.parametrize("method", ["er", "cn", "gem", "lwf"])
 def test_a_users_model_resumes_exactly_and_loads_in_one_call(tmp_path, monkeypatch, method):
-    options = {"training": replace(DEPTHLESS, model=LeNet, learning_rate=0.01), "precision": "fp32"}
+    options = {
+        "training": replace(TINY_ANY_MODEL, model=LeNet, learning_rate=0.01),
+        "precision": "fp32",
+    }
     state = torch.get_rng_state()
     whole = tiny_sweep(tmp_path / "whole", [method], **options)
     assert torch.equal(torch.get_rng_state(), state)
@@ -160,7 +163,7 @@ def test_a_users_model_resumes_exactly_and_loads_in_one_call(tmp_path, monkeypat
 )
 def test_a_model_that_does_not_fit_is_refused_before_the_folder_is_made(tmp_path, model, cause):
     with pytest.raises(fg.InputError, match=cause):
-        tiny_sweep(tmp_path / "out", training=replace(DEPTHLESS, model=model))
+        tiny_sweep(tmp_path / "out", training=replace(TINY_ANY_MODEL, model=model))
     assert not (tmp_path / "out").exists()
 
 
@@ -172,7 +175,7 @@ def test_resnet_18_is_the_cifar_form():
 
 
 def test_an_unread_depth_is_refused_and_a_folder_that_has_one_goes_on(tmp_path, monkeypatch):
-    training = replace(DEPTHLESS, model=LeNet, learning_rate=0.01)
+    training = replace(TINY_ANY_MODEL, model=LeNet, learning_rate=0.01)
     with pytest.raises(fg.InputError, match="depth is a setting"):
         tiny_sweep(tmp_path, training=replace(training, depth=8))
     with monkeypatch.context() as patch:  # Earlier releases stored such a depth.
