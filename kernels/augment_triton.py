@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastgcil.kernels import layout
 from fastgcil.kernels.batch_triton import BOX_X, BOX_Y, PARTNER, ROW, VIEW, WEIGHT
+from fastgcil.kernels.triton_options import OPTIONS
 
 SOURCE_WIDTH = tl.constexpr(layout.SOURCE_WIDTH)
 SOURCE_Y = tl.constexpr(layout.SOURCE_Y)
@@ -241,11 +242,11 @@ def assemble(
     if contrast:
         greys = images.new_empty((count, triton.cdiv(height * width, block)), dtype=torch.float32)
         grey_kernel[tuple(greys.shape)](
-            pixels, starts, plan, cursor, greys, first, stride, height, width, block
+            pixels, starts, plan, cursor, greys, first, stride, height, width, block, **OPTIONS
         )
         means = greys.sum(1)
     classes = targets.shape[1] if targets.ndim == 2 else 0
     tensors = pixels, starts, labels, affine, plan, cursor, means, images, targets
     augment_kernel[count, triton.cdiv(max(height * width, classes), block)](
-        *tensors, first, stride, height, width, classes, block
+        *tensors, first, stride, height, width, classes, block, **OPTIONS
     )

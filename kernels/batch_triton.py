@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastgcil.kernels import layout
+from fastgcil.kernels.triton_options import OPTIONS
 
 ROW = tl.constexpr(layout.ROW)
 VIEW = tl.constexpr(layout.VIEW)
@@ -149,4 +150,5 @@ def assemble(
         plan.shape[1],
         classes,
         VALUES_PER_PROGRAM,
+        **OPTIONS,
     )

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastgcil.kernels import qp_cpu
+from fastgcil.kernels.triton_options import OPTIONS
 
 GREEDY = tl.constexpr(qp_cpu.GREEDY)
 MAX_SWAPS = tl.constexpr(qp_cpu.MAX_SWAPS)
@@ -61,5 +62,7 @@ def solve(hessian: Tensor, linear: Tensor) -> Tensor:
     """Return x, given H and q as contiguous float64 tensors on a GPU."""
     solution = torch.empty_like(linear)
     block = max(32, triton.next_power_of_2(len(linear)))
-    solve_kernel[(1,)](hessian, linear, solution, len(linear), block, num_warps=block // 8)
+    solve_kernel[(1,)](
+        hessian, linear, solution, len(linear), block, num_warps=block // 8, **OPTIONS
+    )
     return solution

@@ -6,7 +6,7 @@ goes through Triton's own code the first time that it meets a combination of typ
 must equal NumPy's. Later calls with those types go to NumPy directly. A store that needs no
 conversion skips the checks altogether.
 
-This relies on the interpreter's internals, so it does nothing under a release that it has not been
+This relies on the interpreter's internals, so it gains nothing under a release that it has not been
 tried with.
 """
 
@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-TRIED_RELEASES = ("3.6.", "3.8.")
+TRIED_RELEASES = ("3.6.", "3.8.", "3.9.")
 
 _semantic, _handle, _tensor = interpreter.interpreter_semantic, interpreter.TensorHandle, tl.tensor
 _new = object.__new__
@@ -25,21 +25,36 @@ _new = object.__new__
 
 def install():
     """Patch the interpreter for the rest of this process."""
+    builder = interpreter.interpreter_builder
+    builder.create_splat = _keeping_booleans(builder.create_splat)
     if not triton.__version__.startswith(TRIED_RELEASES):
         return
     # The interpreter patches the modules that a function can see, which here are both.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter._patch_lang = lambda function: SimpleNamespace(restore=lambda: None)
     # Outside debug mode, the result of each check for integer overflow is thrown away.
-    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
-        sanitize_overflow=False
-    )
+    builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     for name, formula in OPERATORS.items():
         setattr(_tensor, name, _by_types(getattr(_tensor, name), formula))
     for name, formula in FUNCTIONS.items():
         setattr(tl, name, _by_types(getattr(tl, name), formula))
     tl.store = _direct_stores(tl.store)
     _semantic.scalar_constant = _constants(_semantic.scalar_constant)
+
+
+def _keeping_booleans(splat):
+    """Wrap the broadcast of a scalar.
+
+    The interpreter gives a comparison's result the type of its operands, and so broadcasts it as
+    integers. From release 3.9 on, it refuses such a mask.
+    """
+
+    def call(result_type, scalar):
+        return splat(
+            result_type, _handle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar
+        )
+
+    return call
 
 
 def _by_types(operation, formula):
@@ -172,7 +187,14 @@ def _constant(result, *_):
 
 def _fma(result, *operands):
     is_float32 = all(isinstance(x, _tensor) and x.dtype.is_fp32() for x in operands)
-    return (lambda x, y, z: x * y + z) if is_float32 else None
+    builder = (
+        interpreter.interpreter_builder
+    )  # Whether it rounds the product depends on the release.
+
+    def fma(*arrays):
+        return builder.create_fma(*(_handle(x, tl.float32) for x in arrays)).data
+
+    return fma if is_float32 else None
 
 
 def _where(result, *_):

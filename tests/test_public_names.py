@@ -27,7 +27,7 @@ def public_callables():
 def test_help_describes_every_parameter(value):
     text = inspect.getdoc(value)
     assert text
-    if inspect.isclass(value) and issubclass(value, Exception):
+    if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
         return
     parameters = {name for name in inspect.signature(value).parameters if name[0] != "_"}
     described = set(re.findall(r"^ {4}\**(\w+): \S", text, re.MULTILINE))

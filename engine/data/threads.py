@@ -4,12 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
-from typing import TypeVar
 
 from fastgcil.kernels.integers import ceil_div
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 MAX_THREADS = 16
 
@@ -28,7 +24,9 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_count())
 
 
-def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def map_in_threads[Item, Result](
+    work: Callable[[Item], Result], items: Sequence[Item]
+) -> list[Result]:
     """Return `work` of each item, in order, or raise the error of the first item that fails."""
     step = max(1, ceil_div(len(items), 4 * thread_count()))
     # Each `map` is lazy, so its items are worked on in the thread that calls `list`.

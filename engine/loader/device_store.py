@@ -245,7 +245,7 @@ class StagedStore(DeviceStore):
         ready = read_ahead(missing, self._sizes, self._read, pinned=self.data.is_cuda)
         if self.data.is_cuda and self._reader == "dali":  # It decodes on the GPU, in this thread.
             ready = (
-                (rows, self._read(self.data.new_empty(self._sizes[rows].sum()), rows))
+                (rows, self._read(self.data.new_empty(int(self._sizes[rows].sum())), rows))
                 for rows in missing
             )
         for rows, pixels in ready:

@@ -57,7 +57,7 @@ def last_of_each_step(writes: Rows) -> Rows:
 
 def written(kept: Rows, rows: Rows, positions: Rows) -> Rows:
     """Return the memory after each of `rows`, in order, has been written to its position."""
-    memory = np.resize(kept, max(len(kept), positions.max(initial=-1) + 1))
+    memory = np.resize(kept, max(len(kept), int(positions.max(initial=-1)) + 1))
     memory[positions[positions != NOWHERE]] = rows[positions != NOWHERE]
     return memory
 

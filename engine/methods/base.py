@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from inspect import signature
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -20,8 +20,6 @@ from fastgcil.engine.methods.phase_end import PhaseEnd
 from fastgcil.engine.methods.phase_info import MethodState, PhaseInfo
 from fastgcil.engine.models.heads import Head, LinearHead
 from fastgcil.engine.utils.indices import Rows
-
-Result = TypeVar("Result")
 
 # A method may override these.
 HOOKS = (
@@ -173,7 +171,7 @@ class Method:
         return bool(self.replay) and isinstance(self.memory, Reservoir)
 
 
-def call_hook(hook: Callable[..., Result], *arguments: Any, **offered: Any) -> Result:
+def call_hook[Result](hook: Callable[..., Result], *arguments: Any, **offered: Any) -> Result:
     """Call a method's function, with those of the `offered` arguments that it names."""
     wanted = _parameter_names(getattr(hook, "__func__", hook))
     return hook(*arguments, **{name: value for name, value in offered.items() if name in wanted})

@@ -89,4 +89,5 @@ class BiC(ER):
             np.searchsorted(labels[rows], labels[rows], side) for side in ("left", "right")
         )
         is_last = end - np.arange(len(rows)) <= self.held_out
-        return rows.compress(is_last & (end - first > self.held_out))
+        held_out: Rows = rows[is_last & (end - first > self.held_out)]
+        return held_out

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from fastgcil.engine.config import Training
 from fastgcil.engine.errors import InputError, require_whole
@@ -17,8 +17,6 @@ from fastgcil.engine.scenarios.stream import Stream
 from fastgcil.engine.sweep.variants import MethodVariant, ScenarioVariant, expand
 
 MAX_RUNS = 100_000
-
-Named = TypeVar("Named", Method, Scenario)
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ def distinct_seeds(seeds: Iterable[int]) -> list[int]:
     return list(dict.fromkeys(map(int, seeds)))
 
 
-def _distinct(kind: str, items: Iterable[Named]) -> list[Named]:
+def _distinct[Named: (Method, Scenario)](kind: str, items: Iterable[Named]) -> list[Named]:
     """Drop repeated items, and refuse different items of one name."""
     by_name: dict[str, Named] = {}
     for item in items:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import reduce
 from itertools import product
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 from fastgcil.engine.augmentation import Augment
 from fastgcil.engine.config import Training
@@ -75,9 +75,6 @@ class ScenarioVariant(Variant):
 
     scenario: Scenario
     entry: Entry | None = None
-
-
-AnyVariant = TypeVar("AnyVariant", bound=Variant)
 
 
 def expand(
@@ -147,7 +144,9 @@ def _find(key: str, variant: Variant) -> list[Address]:
     return [address for address in matches if len(address) == min(map(len, matches))]
 
 
-def _vary(original: AnyVariant, values: dict[str, list[Any]]) -> Iterator[AnyVariant]:
+def _vary[AnyVariant: Variant](
+    original: AnyVariant, values: dict[str, list[Any]]
+) -> Iterator[AnyVariant]:
     """Yield a variant for each combination of the values of those keys that `original` has."""
     addresses: dict[str, Address] = {}
     for key in values:

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from fastgcil.kernels.triton_options import OPTIONS
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -25,11 +27,11 @@ class Launch:
     warps: int
 
     def __call__(self) -> None:
-        self.kernel[self.grid](**self.arguments, num_warps=self.warps)
+        self.kernel[self.grid](**self.arguments, num_warps=self.warps, **OPTIONS)
 
     def compile(self) -> Any:
         """Return the compiled kernel, without running it."""
-        return self.kernel.warmup(**self.arguments, grid=self.grid, num_warps=self.warps)
+        return self.kernel.warmup(**self.arguments, grid=self.grid, num_warps=self.warps, **OPTIONS)
 
 
 def run_all(launches: Iterable[Launch]) -> None:

@@ -17,6 +17,7 @@ from fastgcil.engine.fused.gpu.group import RunGroup
 from fastgcil.engine.fused.gpu.update import advance_launch, update_launches
 from fastgcil.kernels import batch_triton, herding_cuda, qp_triton
 from fastgcil.kernels.resnet.tiles import tiles_for
+from fastgcil.kernels.triton_options import OPTIONS
 
 
 def resources(cubin):
@@ -25,7 +26,7 @@ def resources(cubin):
 
 def compile_triton(kernel, *arguments, **options):
     """Compile a kernel for these arguments, among which a dtype stands for a tensor."""
-    return resources(kernel.warmup(*arguments, grid=(1,), **options).asm["cubin"])
+    return resources(kernel.warmup(*arguments, grid=(1,), **options, **OPTIONS).asm["cubin"])
 
 
 def compile_herding(dtype, architecture):

@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from fastgcil.engine.data.blobs import MAX_SIDE
 from fastgcil.engine.data.limits import require_size
 from fastgcil.engine.errors import InputError, require_amount, require_choice, require_whole
-
-T = TypeVar("T")
 
 SPLITS = ("train", "test")
 ENCODINGS = ("original", "raw", "jpeg")
@@ -98,7 +96,7 @@ Listing = dict[str, list[tuple[str, str]]]
 Links = dict[Path, dict[int, str]]
 
 
-def by_split(items: Iterable[tuple[str | None, T]]) -> dict[str, list[T]]:
+def by_split[T](items: Iterable[tuple[str | None, T]]) -> dict[str, list[T]]:
     """Group items as "train" and "test". Validation items stand in for absent test items."""
     groups: dict[str | None, list[T]] = {}
     for split, item in items:
