@@ -13,10 +13,11 @@ from fastgcil.kernels.resnet.conv_spec import Tile, conv_spec
 from fastgcil.kernels.resnet.tiles import section, tiles_for
 
 RUNS = 5
-# A tile is scored on a launch of five runs and on one of a single run, with these weights.
+# A tile is scored on five runs and on a single one, with these weights.
 WEIGHT_BY_RUNS = {RUNS: 1, 1: 0.25}
 MAX_SHARED = {"sm_90": 227 * 1024, "sm_80": 99 * 1024}
 STAGES = 2, 3, 4
+SEGMENTS_AND_WARPS = (32, 2), (64, 4), (64, 8), (128, 4), (128, 8)
 LOAD_MICROSECONDS = 0.5
 
 
@@ -26,7 +27,7 @@ def suitable_tiles(layer, direction):
     sizes = (16, 32, 64, 128)
     bands = {round_up(ceil_div(layer.height, count), layer.stride) for count in (1, 2, 3, 4, 8)}
     bands = sorted({max(4, band) for band in bands})
-    for pixels, k, n, (m, warps) in product((1, 2), sizes, sizes[:3], ((64, 4), (64, 8), (128, 8))):
+    for pixels, k, n, (m, warps) in product((1, 2), sizes, sizes[:3], SEGMENTS_AND_WARPS):
         if pixels < (2 if layer.stride == 2 or layer.inputs < 32 else 1):
             continue
         spec = conv_spec(layer, direction, Tile(pixels, m, k, n, 1, warps, 1))
@@ -36,6 +37,9 @@ def suitable_tiles(layer, direction):
             and spec.n_tiles <= 4
             and spec.k_tiles <= 3
             and 3 * spec.k_tiles * k <= 4 * spec.window  # At most a quarter of K is padding.
+            and (
+                warps >= 4 or not spec.grad_filter
+            )  # Each program stores a whole partial gradient.
             and rows * n <= 160 * 32 * warps  # The accumulators take 160 registers at most.
         ):
             tiles += [
@@ -63,27 +67,29 @@ class Candidate:
         return tiles | {self.kind: directions}
 
     def launches(self, training_pass):
-        """Return this tile's launches in a pass, as a list for each binary."""
-        by_spec = {}
-        for launch in (*training_pass.forward, *training_pass.backward):
-            if launch.name.endswith(f" {self.kind} {self.direction}"):
-                by_spec.setdefault(launch.arguments["SPEC"], []).append(launch)
-        return list(by_spec.values())
+        """Return this tile's launches in a pass, in their order."""
+        launches = *training_pass.forward, *training_pass.backward
+        return [x for x in launches if x.name.endswith(f" {self.kind} {self.direction}")]
+
+
+def one_for_each_binary(launches):
+    """Return the first of those launches that share their compiled code, in the same order."""
+    firsts = {}
+    for launch in launches:
+        firsts.setdefault(launch.arguments["SPEC"], launch)
+    return list(firsts.values())
 
 
 def score(launches, microseconds):
-    """Return a tile's time in a step, given `microseconds(launch, runs)` for one launch.
+    """Return a tile's time in a step, given `microseconds(launches, runs)`.
 
     It includes the time in which the reduction reads the tile's partial gradients.
     """
-    total = 0
-    for alike in launches:
-        spec = alike[0].arguments["SPEC"]
-        parts = RUNS * spec.programs(BATCH_SIZE) * spec.output_pixels * spec.grad_filter
-        partial_bytes = 4 * 9 * parts * spec.result_channels * spec.source_channels
-        time = sum(weight * microseconds(alike[0], runs) for runs, weight in WEIGHT_BY_RUNS.items())
-        total += len(alike) * (time + partial_bytes / floors.BYTES_PER_MICROSECOND)
-    return total
+    spec = launches[0].arguments["SPEC"]
+    parts = RUNS * spec.programs(BATCH_SIZE) * spec.output_pixels * spec.grad_filter
+    partial_bytes = 4 * 9 * parts * spec.result_channels * spec.source_channels
+    time = sum(weight * microseconds(launches, runs) for runs, weight in WEIGHT_BY_RUNS.items())
+    return time + len(launches) * partial_bytes / floors.BYTES_PER_MICROSECOND
 
 
 def estimate(count, spec):
@@ -104,7 +110,7 @@ def compile_candidate(architecture, candidate):
     tiles = candidate.applied_to(tiles_for(architecture))
     state = GroupState(PAPER, tiles, RUNS, BATCH_SIZE, torch.device("meta"))
     launches = candidate.launches(state.main_pass)
-    for launch, *_ in launches:
+    for launch in one_for_each_binary(launches):
         try:
             count = floors.count(launch, state.buffers, RUNS)
         except Exception:  # Triton has many kinds of error for a shape that it can't compile.
@@ -114,7 +120,8 @@ def compile_candidate(architecture, candidate):
         if count.racy:
             return candidate, "may race"
 
-    def microseconds(launch, runs):
-        return estimate(floors.count(launch, state.buffers, runs), launch.arguments["SPEC"])
+    def microseconds(launches, runs):
+        counts = (floors.count(launch, state.buffers, runs) for launch in launches)
+        return sum(estimate(count, launches[0].arguments["SPEC"]) for count in counts)
 
     return candidate, score(launches, microseconds)

@@ -2,11 +2,15 @@
 
 import statistics
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import torch
 from triton.runtime.errors import OutOfResources
 
-from bench.tile_candidates import WEIGHT_BY_RUNS, score
+from bench.tile_candidates import one_for_each_binary, score
+from fastgcil.engine.fused.gpu.branch import Branch
+from fastgcil.engine.fused.gpu.executor import MAX_GROUPS
 from fastgcil.engine.fused.gpu.group_state import GroupState
 from fastgcil.engine.train.optimizer import FIRST_SCALE
 from fastgcil.kernels.resnet.batch_norm import MAX_CHANNELS, SLOPE
@@ -16,23 +20,41 @@ from fastgcil.kernels.resnet.launch import run_all
 # Sums in another order move an fp16 value by one last place. This allows two at an array's largest.
 TOLERANCE = 2**-9
 TIMED_REPEATS = 7
-L2_FLUSH_BYTES = 128 << 20
 WRONG = "is wrong"
 
 
-def time_on_gpu(launch, runs):
-    """Return a launch's median microseconds for this many runs, with an empty L2 cache."""
-    launch = replace(launch, grid=(launch.grid[0], runs))
-    flush = torch.empty(L2_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-    events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(TIMED_REPEATS)]
-    torch.cuda._sleep(4_000_000)  # The host queues all launches meanwhile, however busy it is.
-    for start, stop in events:
-        flush.zero_()
-        start.record()
-        launch()
-        stop.record()
+def time_on_gpu(launches, runs):
+    """Return the median microseconds of some launches for this many runs, as a step would run them.
+
+    The launches form a graph with a branch for each group of runs. Alone, a launch would favour
+    the tiles whose programs happen to fill the multiprocessors evenly.
+    """
+    groups = [x for x in torch.arange(runs).tensor_split(MAX_GROUPS) if len(x)]
+    chains = [[_for_batches(x, int(group[0]), len(group)) for x in launches] for group in groups]
+    device, graph = torch.device("cuda"), torch.cuda.CUDAGraph()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(TIMED_REPEATS + 1)]
     torch.cuda.synchronize()
-    return 1000 * statistics.median(start.elapsed_time(stop) for start, stop in events)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        for join in [Branch(device, True).fork(partial(run_all, chain)) for chain in chains]:
+            join()
+        graph.capture_end()
+        torch.cuda._sleep(2_000_000)  # The host queues all replays meanwhile, however busy it is.
+        for event in events:
+            graph.replay()
+            event.record()
+    torch.cuda.synchronize()
+    return 1000 * statistics.median(start.elapsed_time(stop) for start, stop in pairwise(events))
+
+
+def _for_batches(launch, first, count):
+    """Return a convolution's launch for some of its batches."""
+    arguments = dict(launch.arguments)
+    for name, value in launch.arguments.items():
+        if name.endswith("_ptr") and name not in ("filter_ptr", "bn_parameters_ptr"):
+            # Triton would compile again for a vector that has lost its alignment.
+            arguments[name] = value[first:] if value.ndim > 1 else value[first:].clone()
+    return replace(launch, grid=(launch.grid[0], count), arguments=arguments)
 
 
 class Trials:
@@ -69,9 +91,8 @@ class Trials:
         for ours, theirs in zip(_inputs(state), _inputs(reference), strict=True):
             ours.copy_(theirs)
         launches = candidate.launches(state.main_pass)
-        times = {}
         # In the reverse of a step's order, no launch reads what another one has written.
-        for launch, *_ in reversed(launches):
+        for launch in reversed(one_for_each_binary(launches)):
             for output in _outputs(state.buffers, launch):
                 output.fill_(torch.nan)
             try:
@@ -81,10 +102,12 @@ class Trials:
             results = _results(state.buffers, launch)
             if not _agree(results, _results(reference.buffers, launch), TOLERANCE):
                 return WRONG
-            times |= {(launch.name, runs): self._timer(launch, runs) for runs in WEIGHT_BY_RUNS}
-            if not _agree(_results(state.buffers, launch), results, tolerance=0):
-                return "does not repeat"
-        return score(launches, lambda launch, runs: times[launch.name, runs])
+        run_all(launches)
+        results = _results(state.buffers, launches[-1])
+        microseconds = score(launches, self._timer)
+        if not _agree(_results(state.buffers, launches[-1]), results, tolerance=0):
+            return "does not repeat"
+        return microseconds
 
 
 def _inputs(state):

@@ -15,6 +15,7 @@ from bench.floors import PAPER
 from bench.tile_candidates import Candidate
 from fastgcil.engine.fused.gpu import buffers
 from fastgcil.engine.fused.weights import Shape
+from fastgcil.kernels.resnet.launch import run_all
 from fastgcil.kernels.resnet.tiles import tiles_for
 
 TILES = tiles_for(90)
@@ -23,9 +24,9 @@ LAYERS = {layer.kind: layer for layer in PAPER.layers}
 
 @pytest.fixture
 def trials(kernel_device, fused_kernels):
-    def make(timer=lambda launch, runs: launch()):
-        def timed(launch, runs):
-            timer(launch, runs)
+    def make(timer=lambda launches, runs: run_all(launches)):
+        def timed(launches, runs):
+            timer(launches, runs)
             return 1.0
 
         device = torch.device(kernel_device)
@@ -42,7 +43,7 @@ def other_tile(direction):
 @pytest.mark.parametrize("direction", ["forward", "both", "input", "filter"])
 def test_a_right_tile_is_timed_and_a_miscompiled_one_is_rejected(trials, monkeypatch, direction):
     trial, candidate, right_spec = trials(), other_tile(direction), buffers.conv_spec
-    assert trial(candidate) >= 2 * 1.25
+    assert trial(candidate) >= 1.25
 
     def without_last_iteration(layer, direction, tile):
         spec = right_spec(layer, direction, tile)
@@ -53,10 +54,24 @@ def test_a_right_tile_is_timed_and_a_miscompiled_one_is_rejected(trials, monkeyp
 
 
 def test_a_tile_whose_repeats_differ_in_one_value_is_rejected(trials):
-    def timer(launch, runs):
-        launch.arguments["conv_out_ptr"][0, 0, 0] *= 1.002
+    def timer(launches, runs):
+        launches[-1].arguments["conv_out_ptr"][0, 0, 0] *= 1.002
 
     assert trials(timer)(other_tile("forward")) == "does not repeat"
+
+
+@pytest.mark.gpu
+@pytest.mark.skip_on_stand_in("times an event")
+@pytest.mark.parametrize("direction", ["forward", "both"])
+def test_timing_in_branches_repeats_the_work_of_every_run(direction):
+    def timer(launches, runs):
+        if runs == 5:
+            written = "conv_out_ptr" if direction == "forward" else "prev_grad_normalised_ptr"
+            launches[-1].arguments[written].fill_(torch.nan)
+        return tile_trials.time_on_gpu(launches, runs)
+
+    trial = tile_trials.Trials(PAPER, TILES, 5, 128, torch.device("cuda"), timer)
+    assert isinstance(trial(other_tile(direction)), float)
 
 
 def searched(outcome_of, limit=None):
@@ -88,7 +103,7 @@ def test_a_search_that_is_cut_short_or_contradicts_the_table_leaves_it_as_it_is(
 
 
 def test_the_whole_search_needs_no_more_compiles_than_the_manual_says():
-    assert tune.Search(list(LAYERS.values()), TILES).max_compiles() <= 1628
+    assert tune.Search(list(LAYERS.values()), TILES).max_compiles() <= 3023
 
 
 def test_the_processes_stop_at_the_deadline(monkeypatch):
