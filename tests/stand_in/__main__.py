@@ -72,6 +72,7 @@ def main():
         "LD_PRELOAD": str(library),
         "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)]),
         "TRITON_INTERPRET": "1",
+        "OMP_NUM_THREADS": "1",  # A CPU's sums depend on its threads, and a card's don't.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         # Nothing that is compiled for this card may be reused on a real one.
         "NUMBA_CACHE_DIR": str(BUILD / "numba"),
