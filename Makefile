@@ -40,9 +40,10 @@ reproduce:
 	$(OFFLINE) -m bench.reproduce $(ARGS)
 
 # In two steps, so that numba-cuda takes torch's CUDA toolkit. In one, pip picks the newest toolkit
-# and then looks for an older torch that accepts it.
+# and then looks for an older torch that accepts it. numba-cuda has no build for Python 3.15 yet.
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -e ".[dev]"
-	$(BIN)/python -m pip install -q -e ".[cu13]"
+	$(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 15))' || \
+		$(BIN)/python -m pip install -q -e ".[cu13]"
 	touch $@
