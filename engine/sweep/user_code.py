@@ -1,6 +1,8 @@
 """Loads a user's classes and functions from a file."""
 
 import sys
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
 
@@ -17,8 +19,9 @@ def load_file(path: Path) -> ModuleType:
     if name not in sys.modules:
         if not path.is_file():
             raise InputError(f"{path} doesn't exist.")
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
+        spec = spec_from_loader(name, SourceFileLoader(name, str(path)))
+        assert spec
+        module = sys.modules[name] = module_from_spec(spec)
         sys.path.append(str(path.parent))
         # The source is compiled, since cached bytecode misses two edits within one second.
         try:

@@ -99,4 +99,4 @@ def _instructions(code: CodeType) -> list[tuple[str, Any]]:
         # The order of a set of strings differs from one process to the next.
         return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
-    return [(op.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument(op)) for op in kept]
+    return [(op.opname, argument(op)) for op in kept]

@@ -6,6 +6,7 @@ It needs no GPU, but it must run in a process in which no emulator is switched o
 import json
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest import mock
 
@@ -63,7 +64,7 @@ def small_kernels(architecture):
         kernels[f"qp {block}"] = compile_triton(
             qp_triton.solve_kernel, *arguments, num_warps=block // 8
         )
-    for dtype in ("float32", "float64"):
+    for dtype in ("float32", "float64") if find_spec("numba_cuda") else ():
         kernels[f"herding {dtype}"] = compile_herding(dtype, architecture)
     return kernels
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -19,7 +20,8 @@ def compiled():
 @pytest.mark.parametrize("architecture", MAX_SHARED_BYTES)
 def test_kernels_compile_without_spills(compiled, architecture):
     kernels = compiled[architecture]["small"]
-    assert {name.split()[0] for name in kernels} == {"batch", "qp", "herding"}
+    herding = ["herding"] if find_spec("numba_cuda") else []
+    assert {name.split()[0] for name in kernels} == {"batch", "qp", *herding}
     assert all(used["registers"] for used in kernels.values())
     # Past 64 past phases, GEM's tableau outgrows the registers.
     assert {name for name, used in kernels.items() if used["spilled"]} <= {"qp 128"}
