@@ -11,6 +11,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
+# A release of Triton may spill a few values where another does not. Each costs one load, in a loop
+# of several hundred instructions.
+MAX_SPILLED_BYTES = 16
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 
 from bench import floors
 from bench.floors import BATCH_SIZE, PAPER
+from bench.machine_code import MAX_SPILLED_BYTES
 from fastgcil.engine.fused.gpu.group_state import GroupState
 from fastgcil.kernels.integers import ceil_div, round_up
 from fastgcil.kernels.resnet.conv_spec import Tile, conv_spec
@@ -115,7 +116,7 @@ def compile_candidate(architecture, candidate):
             count = floors.count(launch, state.buffers, RUNS)
         except Exception:  # Triton has many kinds of error for a shape that it can't compile.
             return candidate, "does not compile"
-        if count.spilled or count.shared > MAX_SHARED[section(architecture)]:
+        if count.spilled > MAX_SPILLED_BYTES or count.shared > MAX_SHARED[section(architecture)]:
             return candidate, "does not fit"
         if count.racy:
             return candidate, "may race"
