@@ -44,20 +44,25 @@ def test_every_page_with_examples_is_tested_here():
 
 
 def test_the_readmes_table_1_is_the_published_folders(tmp_path):
-    results = fg.report(shutil.copytree(ROOT / "results/table1", tmp_path / "table1"))
-    published = {
-        cell.method: (f"{cell.accuracies.mean():.2f}", str(len(cell.runs)))
+    folders = [
+        fg.report(shutil.copytree(ROOT / "results" / name, tmp_path / name))
+        for name in ("table1", "table1-fp32")
+    ]
+    published = [
+        (cell.method, f"{cell.accuracies.mean():.2f}", str(len(cell.runs)))
+        for results in folders
         for cell in results.run_sets
         if cell.runs
-    }
+    ]
     rows = re.findall(
         r"^\| `(\S+)` \| ([\d.]+).* \| (\d+) \| [\d.]+ \|$",
         (ROOT / "README.md").read_text("utf-8"),
         re.MULTILINE,
     )
-    assert {method: (mean, seeds) for method, mean, seeds in rows} == published != {}
-    assert all(run.finished for run in results.runs)
-    assert results.manifest["data"]["as_paper"]
+    assert sorted(rows) == sorted(published) != []
+    for results in folders:
+        assert all(run.finished for run in results.runs)
+        assert results.manifest["data"]["as_paper"]
 
 
 def test_the_table_of_methods_has_each_built_in_once():
