@@ -18,7 +18,6 @@ RUNS = 5
 WEIGHT_BY_RUNS = {RUNS: 1, 1: 0.25}
 MAX_SHARED = {"sm_90": 227 * 1024, "sm_80": 99 * 1024}
 STAGES = 2, 3, 4
-SEGMENTS_AND_WARPS = (32, 2), (64, 4), (64, 8), (128, 4), (128, 8)
 LOAD_MICROSECONDS = 0.5
 
 
@@ -28,7 +27,7 @@ def suitable_tiles(layer, direction):
     sizes = (16, 32, 64, 128)
     bands = {round_up(ceil_div(layer.height, count), layer.stride) for count in (1, 2, 3, 4, 8)}
     bands = sorted({max(4, band) for band in bands})
-    for pixels, k, n, (m, warps) in product((1, 2), sizes, sizes[:3], SEGMENTS_AND_WARPS):
+    for pixels, k, n, (m, warps) in product((1, 2), sizes, sizes[:3], ((64, 4), (64, 8), (128, 8))):
         if pixels < (2 if layer.stride == 2 or layer.inputs < 32 else 1):
             continue
         spec = conv_spec(layer, direction, Tile(pixels, m, k, n, 1, warps, 1))
@@ -38,9 +37,6 @@ def suitable_tiles(layer, direction):
             and spec.n_tiles <= 4
             and spec.k_tiles <= 3
             and 3 * spec.k_tiles * k <= 4 * spec.window  # At most a quarter of K is padding.
-            and (
-                warps >= 4 or not spec.grad_filter
-            )  # Each program stores a whole partial gradient.
             and rows * n <= 160 * 32 * warps  # The accumulators take 160 registers at most.
         ):
             tiles += [

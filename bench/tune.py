@@ -40,7 +40,7 @@ def ways_of(layer):
 
 
 def shape_of(tile):
-    """Return the tile that stands for all with these products."""
+    """Return the tile that stands for all with these products in the first round."""
     return replace(tile, band=8, stages=2)
 
 
@@ -88,8 +88,7 @@ class Search:
     def first_round(self, key):
         kind, direction = key
         present = [self.tiles[kind][direction]] if direction in self.tiles[kind] else []
-        # A third stage makes most shapes faster, but some spill with it.
-        return present + [x for x in self.suitable[key] if x.band == 8 and x.stages <= 3]
+        return present + [tile for tile in self.suitable[key] if tile == shape_of(tile)]
 
     def second_round(self, key):
         ranked = sorted(self.scores[key], key=self.scores[key].get)

@@ -60,6 +60,17 @@ def test_a_tile_whose_repeats_differ_in_one_value_is_rejected(trials):
     assert trials(timer)(other_tile("forward")) == "does not repeat"
 
 
+def test_the_launches_of_two_groups_repeat_the_work_of_every_run(kernel_device, fused_kernels):
+    def timer(launches, runs):
+        launches[-1].arguments["prev_grad_normalised_ptr"].fill_(torch.nan)
+        for first, count in ((0, 2), (2, 1)):
+            run_all(tile_trials._for_batches(launch, first, count) for launch in launches)
+        return 1.0
+
+    trial = tile_trials.Trials(Shape(8, 8, 8, 5), TILES, 3, 3, torch.device(kernel_device), timer)
+    assert isinstance(trial(other_tile("both")), float)
+
+
 @pytest.mark.gpu
 @pytest.mark.skip_on_stand_in("times an event")
 @pytest.mark.parametrize("direction", ["forward", "both"])
@@ -103,7 +114,7 @@ def test_a_search_that_is_cut_short_or_contradicts_the_table_leaves_it_as_it_is(
 
 
 def test_the_whole_search_needs_no_more_compiles_than_the_manual_says():
-    assert tune.Search(list(LAYERS.values()), TILES).max_compiles() <= 3023
+    assert tune.Search(list(LAYERS.values()), TILES).max_compiles() <= 1628
 
 
 def test_the_processes_stop_at_the_deadline(monkeypatch):
