@@ -26,8 +26,8 @@ WRONG = "is wrong"
 def time_on_gpu(launches, runs):
     """Return the median microseconds of some launches for this many runs, as a step would run them.
 
-    The launches form a graph with a branch for each group of runs. Alone, a launch would favour
-    the tiles whose programs happen to fill the multiprocessors evenly.
+    The launches form a graph with a branch for each group of runs. Timing one launch alone would
+    favour the tiles whose programs happen to fill the multiprocessors evenly.
     """
     groups = [x for x in torch.arange(runs).tensor_split(MAX_GROUPS) if len(x)]
     chains = [[_for_batches(x, int(group[0]), len(group)) for x in launches] for group in groups]
@@ -103,10 +103,11 @@ class Trials:
             if not _agree(results, _results(reference.buffers, launch), TOLERANCE):
                 return WRONG
         run_all(launches)
-        results = _results(state.buffers, launches[-1])
+        before = [_results(state.buffers, launch) for launch in launches]
         microseconds = score(launches, self._timer)
-        if not _agree(_results(state.buffers, launches[-1]), results, tolerance=0):
-            return "does not repeat"
+        for launch, results in zip(launches, before, strict=True):
+            if not _agree(_results(state.buffers, launch), results, tolerance=0):
+                return "does not repeat"
         return microseconds
 
 

@@ -53,9 +53,10 @@ def test_a_right_tile_is_timed_and_a_miscompiled_one_is_rejected(trials, monkeyp
     assert trial(candidate) == "is wrong"
 
 
-def test_a_tile_whose_repeats_differ_in_one_value_is_rejected(trials):
+@pytest.mark.parametrize("index", [0, -1])
+def test_a_tile_whose_repeats_differ_in_one_value_is_rejected(trials, index):
     def timer(launches, runs):
-        launches[-1].arguments["conv_out_ptr"][0, 0, 0] *= 1.002
+        launches[index].arguments["conv_out_ptr"][0, 0, 0] *= 1.002
 
     assert trials(timer)(other_tile("forward")) == "does not repeat"
 
