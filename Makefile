@@ -40,7 +40,8 @@ reproduce:
 	$(OFFLINE) -m bench.reproduce $(ARGS)
 
 # In two steps, so that numba-cuda takes torch's CUDA toolkit. In one, pip picks the newest toolkit
-# and then looks for an older torch that accepts it. numba-cuda has no build for Python 3.15 yet.
+# and then looks for an older torch that accepts it. From Python 3.15 on, the second step is skipped,
+# because numba-cuda has no build for it yet.
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -e ".[dev]"

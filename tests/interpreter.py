@@ -6,8 +6,8 @@ goes through Triton's own code the first time that it meets a combination of typ
 must equal NumPy's. Later calls with those types go to NumPy directly. A store that needs no
 conversion skips the checks altogether.
 
-This relies on the interpreter's internals, so it gains nothing under a release that it has not been
-tried with.
+This relies on the interpreter's internals, so under a release that it has not been tried with, it
+only repairs the broadcast of booleans.
 """
 
 from types import SimpleNamespace
@@ -187,9 +187,8 @@ def _constant(result, *_):
 
 def _fma(result, *operands):
     is_float32 = all(isinstance(x, _tensor) and x.dtype.is_fp32() for x in operands)
-    builder = (
-        interpreter.interpreter_builder
-    )  # Whether it rounds the product depends on the release.
+    # Triton's own function computes it, because only some releases round the product.
+    builder = interpreter.interpreter_builder
 
     def fma(*arrays):
         return builder.create_fma(*(_handle(x, tl.float32) for x in arrays)).data
