@@ -52,12 +52,12 @@ def matmul(
         depth: The number of terms, or of pairs of terms.
         columns: A multiple of the vector's lanes.
         accumulate: If this condition holds, the product is added to the result.
-        rows_per_round: How many rows one iteration takes, in as few blocks as fit the registers.
+        rows_per_round: How many rows one iteration takes, in blocks of nearly equal size.
     """
     lanes, registers = target().lanes, target().registers
     vectors = min(columns // lanes, registers // 8)
-    # A block's sums leave four registers for the operands. More than 16 sums gain nothing.
-    blocks = ceil_div(rows_per_round, min(16, registers - 4) // vectors)
+    # A block's sums fill half the registers. More gain nothing on AVX-512, and slow AVX2 down.
+    blocks = ceil_div(rows_per_round, registers // 2 // vectors)
     edges = [rows_per_round * block // blocks for block in range(blocks + 1)]
     for column in loop(0, columns, vectors * lanes):
         for top in loop(0, rows, rows_per_round):
