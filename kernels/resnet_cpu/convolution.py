@@ -12,6 +12,7 @@ from itertools import product
 from fastgcil.kernels.resnet_cpu.activations import Read, Reader, Writer
 from fastgcil.kernels.resnet_cpu.groups import ConvSpec, Group
 from fastgcil.kernels.resnet_cpu.matmul import ROWS_PER_ROUND, as_element, matmul, terms_per_element
+from fastgcil.kernels.resnet_cpu.prefetch import Prefetcher
 from fastgcil.kernels.simd.language import (
     FLOAT32,
     Array,
@@ -39,7 +40,7 @@ class Convolution:
 
     def __init__(self, spec: ConvSpec, filters: Array, activations: Sequence[Array | None]) -> None:
         self.spec, self.algorithm, self.filters = spec, spec.algorithm, filters.pairs()
-        self.activations = [array for array in activations if array is not None]
+        self.prefetcher = Prefetcher(spec, [array for array in activations if array is not None])
         self.terms = terms_per_element(filters)
         algorithm, points = spec.algorithm, spec.algorithm.points
         depth, width = spec.source[2], spec.result[2]
@@ -67,6 +68,7 @@ class Convolution:
     ) -> None:
         """Convolve the images from `first` to `end`. Going backward, `inputs` reads the layer's."""
         for group in self.spec.groups(first, end):
+            self.prefetcher.follow(group)
             self._read_source(group, source)
             if inputs:
                 self._read_inputs(group, inputs)
@@ -153,6 +155,7 @@ class Convolution:
                 rows = self.source_rows.at(column, image).shifted(tile_row * algorithm.step)
                 points = self.source_points.shifted(0, group.first_tile(image, tile_row))
                 for index in loop(0, length, target().lanes):
+                    self.prefetcher.in_transform()
                     window = [rows[row, 0, index] for row in range(algorithm.window)]
                     for point, value in enumerate(algorithm.transform_input(*window)):
                         points[point, 0, index] = value
@@ -182,12 +185,9 @@ class Convolution:
                 self.source_terms[point, term, first] = as_element(*pair)
 
     def _multiply(self, group: Group, column: Value, accumulate: Value) -> None:
-        """The products leave memory idle, so the next group is fetched evenly during them."""
         points, depth, width = self.algorithm.points, self.spec.source[2], self.spec.result[2]
-        products = 1 + self.spec.backward
         for row in loop(0, points):
-            part, parts = (column * points + row) * products, points**2 * products
-            group.prefetch_next(self.activations, part, parts)
+            self.prefetcher.before_product()
             matmul(
                 self.result_points.at(row),
                 self.source_points.at(row).pairs(),
@@ -197,7 +197,7 @@ class Convolution:
                 columns=width,
             )
             if self.spec.backward:
-                group.prefetch_next(self.activations, part + 1, parts)
+                self.prefetcher.before_product()
                 matmul(
                     self.grad_filters.at(column, row),
                     self.source_terms.at(row).transposed(),
@@ -210,6 +210,7 @@ class Convolution:
 
     def _transform_result(self, group: Group, column: Value) -> None:
         for index in loop(0, group.tiles * self.spec.result[2], target().lanes):
+            self.prefetcher.in_transform()
             points = [self.result_points[row, 0, index] for row in range(self.algorithm.points)]
             for row, value in enumerate(self.algorithm.transform_output(*points)):
                 self.result_rows[column, row, 0, index] = value

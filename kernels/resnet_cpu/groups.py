@@ -1,12 +1,12 @@
 """How a convolution's images are cut into tiles, and the tiles into groups that fit the cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fastgcil.kernels.integers import ceil_div
 from fastgcil.kernels.resnet.geometry import Layer
 from fastgcil.kernels.resnet_cpu.winograd import ALGORITHMS, Algorithm
-from fastgcil.kernels.simd.language import Array, Index, Value, loop, minimum
+from fastgcil.kernels.simd.language import Index, Value, loop, minimum
 
 # With 8, too little of each filter is reused. With 32, a group no longer stays near L1.
 TILES_PER_GROUP = 16
@@ -86,15 +86,3 @@ class Group:
     def first_tile(self, image: Value, tile_row: Value) -> Value:
         """Return the number of a row's first tile. Both arguments count from the group's start."""
         return (image * self.tile_rows + tile_row) * self.spec.tile_columns
-
-    def prefetch_next(self, activations: Sequence[Array], part: Value, parts: int) -> None:
-        """Prefetch one of `parts` equal parts of the next group's share of each array."""
-        spec, last_image = self.spec, self.first_image + self.images - 1
-        next_tile_row = last_image * spec.tile_rows + self.first_tile_row + self.tile_rows
-        for array in activations:
-            per_tile_row, line = array.strides[0] // spec.tile_rows, array.per_cache_line
-            per_group = spec.group_images * spec.group_tile_rows * per_tile_row
-            lines = ceil_div(per_group, line * parts)
-            start = array.flat().shifted(next_tile_row * per_tile_row + part * lines * line)
-            for index in range(lines):
-                start.prefetch(index * line)

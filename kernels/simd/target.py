@@ -20,6 +20,14 @@ class Target:
     registers: int
     bf16: bool = False
 
+    @property
+    def prefetches_stall(self) -> bool:
+        """Whether a burst of prefetches holds the core up, as it does on Intel's Skylake.
+
+        The CPUs that have AVX-512 without BF16 are Skylake and its next successors.
+        """
+        return self.lanes == 16 and not self.bf16
+
     @classmethod
     def of(cls, triple: str, features: str) -> "Target":
         """Describe the CPU with this LLVM triple and these comma-separated LLVM features."""
