@@ -24,7 +24,7 @@ class Target:
     def prefetches_stall(self) -> bool:
         """Whether a burst of prefetches holds the core up, as it does on Intel's Skylake.
 
-        The CPUs that have AVX-512 without BF16 are Skylake and its next successors.
+        The CPUs that have AVX-512 without BF16 include Skylake, Cascade Lake and Ice Lake.
         """
         return self.lanes == 16 and not self.bf16
 
