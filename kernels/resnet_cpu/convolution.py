@@ -12,7 +12,7 @@ from itertools import product
 from fastgcil.kernels.resnet_cpu.activations import Read, Reader, Writer
 from fastgcil.kernels.resnet_cpu.groups import ConvSpec, Group
 from fastgcil.kernels.resnet_cpu.matmul import ROWS_PER_ROUND, as_element, matmul, terms_per_element
-from fastgcil.kernels.resnet_cpu.prefetch import Prefetcher
+from fastgcil.kernels.resnet_cpu.prefetch import prefetch_share
 from fastgcil.kernels.simd.language import (
     FLOAT32,
     Array,
@@ -40,12 +40,11 @@ class Convolution:
 
     def __init__(self, spec: ConvSpec, filters: Array, activations: Sequence[Array | None]) -> None:
         self.spec, self.algorithm, self.filters = spec, spec.algorithm, filters.pairs()
-        self.prefetcher = Prefetcher(spec, [array for array in activations if array is not None])
+        self.activations = [array for array in activations if array is not None]
         self.terms = terms_per_element(filters)
         algorithm, points = spec.algorithm, spec.algorithm.points
         depth, width = spec.source[2], spec.result[2]
-        tiles = spec.group_images * spec.group_tile_rows * spec.tile_columns
-        tiles += -tiles % ROWS_PER_ROUND
+        tiles = spec.group_tiles + -spec.group_tiles % ROWS_PER_ROUND
         rows = (spec.group_tile_rows - 1) * algorithm.step + algorithm.window
         # These two are transformed along the width alone. Their first axis is the column of points.
         self.source_rows = workspace(
@@ -68,7 +67,6 @@ class Convolution:
     ) -> None:
         """Convolve the images from `first` to `end`. Going backward, `inputs` reads the layer's."""
         for group in self.spec.groups(first, end):
-            self.prefetcher.follow(group)
             self._read_source(group, source)
             if inputs:
                 self._read_inputs(group, inputs)
@@ -155,7 +153,6 @@ class Convolution:
                 rows = self.source_rows.at(column, image).shifted(tile_row * algorithm.step)
                 points = self.source_points.shifted(0, group.first_tile(image, tile_row))
                 for index in loop(0, length, target().lanes):
-                    self.prefetcher.in_transform()
                     window = [rows[row, 0, index] for row in range(algorithm.window)]
                     for point, value in enumerate(algorithm.transform_input(*window)):
                         points[point, 0, index] = value
@@ -186,8 +183,9 @@ class Convolution:
 
     def _multiply(self, group: Group, column: Value, accumulate: Value) -> None:
         points, depth, width = self.algorithm.points, self.spec.source[2], self.spec.result[2]
+        products = 1 + self.spec.backward
         for row in loop(0, points):
-            self.prefetcher.before_product()
+            part, parts = (column * points + row) * products, points**2 * products
             matmul(
                 self.result_points.at(row),
                 self.source_points.at(row).pairs(),
@@ -195,9 +193,9 @@ class Convolution:
                 rows=group.tiles,
                 depth=depth // self.terms,
                 columns=width,
+                each_term=prefetch_share(group, self.activations, part, parts),
             )
             if self.spec.backward:
-                self.prefetcher.before_product()
                 matmul(
                     self.grad_filters.at(column, row),
                     self.source_terms.at(row).transposed(),
@@ -206,11 +204,11 @@ class Convolution:
                     depth=(group.tiles + self.terms - 1) // self.terms,
                     columns=width,
                     accumulate=accumulate,
+                    each_term=prefetch_share(group, self.activations, part + 1, parts),
                 )
 
     def _transform_result(self, group: Group, column: Value) -> None:
         for index in loop(0, group.tiles * self.spec.result[2], target().lanes):
-            self.prefetcher.in_transform()
             points = [self.result_points[row, 0, index] for row in range(self.algorithm.points)]
             for row, value in enumerate(self.algorithm.transform_output(*points)):
                 self.result_rows[column, row, 0, index] = value

@@ -50,6 +50,10 @@ class ConvSpec:
         """The rows of tiles that a group takes from each of its images."""
         return min(self.tile_rows, ceil_div(TILES_PER_GROUP, self.tile_columns))
 
+    @property
+    def group_tiles(self) -> int:
+        return self.group_images * self.group_tile_rows * self.tile_columns
+
     def groups(self, first_image: Value, end_image: Value) -> Iterator["Group"]:
         """Emit a loop over the groups of these images."""
         for image in loop(first_image, end_image, self.group_images):

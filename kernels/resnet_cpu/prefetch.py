@@ -1,57 +1,69 @@
-"""Prefetches a convolution's next group of tiles, in small parts, while it computes one."""
+"""Prefetches a convolution's next group of tiles during its products, which leave memory idle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fastgcil.kernels.integers import ceil_div
 from fastgcil.kernels.resnet_cpu.groups import ConvSpec, Group
-from fastgcil.kernels.simd.language import Array, Variable, integer, target
+from fastgcil.kernels.resnet_cpu.matmul import sums_per_block
+from fastgcil.kernels.simd.language import Array, Value, Variable, integer, target, when
 
 
-class Prefetcher:
-    """Shares the next group's cache lines among the products, which leave memory idle.
-
-    Where a burst of prefetches would stall the core, the transforms along the height each fetch
-    one line of every array, and the products take only what is left.
+def prefetch_share(
+    group: Group, activations: Sequence[Array], product: Value, products: int
+) -> Callable[[], None] | None:
+    """Prefetch one product's share of the group after this one.
 
     Args:
-        spec: The layer and the direction.
+        group: The group that is being computed.
         activations: The arrays that the convolution reads and writes.
+        product: The number of the product that comes next.
+        products: How many products a group has.
+
+    Returns:
+        If the target spreads its prefetches, what `matmul` must call for each term to make them.
     """
-
-    def __init__(self, spec: ConvSpec, activations: Sequence[Array]) -> None:
-        self.spec, self.activations = spec, activations
-        self.cursors = [Variable(integer(0)) for _ in activations]
-        points, self.tile_rows = spec.algorithm.points, spec.group_images * spec.group_tile_rows
-        vectors = (spec.source[2] + spec.result[2]) // target().lanes
-        transforms = points * self.tile_rows * spec.tile_columns * vectors
-        self.transforms = transforms if target().prefetches_stall else 0
-        self.products = points**2 * (1 + spec.backward)
-
-    def follow(self, group: Group) -> None:
-        """Start on the group that comes after this one."""
-        last_image = group.first_image + group.images - 1
-        next_tile_row = last_image * self.spec.tile_rows + group.first_tile_row + group.tile_rows
-        for array, cursor in zip(self.activations, self.cursors, strict=True):
-            cursor.value = next_tile_row * self._per_tile_row(array)
-
-    def in_transform(self) -> None:
-        """Fetch the share of one vector's transform."""
-        for array, cursor in zip(self.activations, self.cursors, strict=True):
-            _fetch(array, cursor, 1 if self.transforms else 0)
-
-    def before_product(self) -> None:
-        """Fetch the share of one matrix product."""
-        for array, cursor in zip(self.activations, self.cursors, strict=True):
-            lines = ceil_div(self.tile_rows * self._per_tile_row(array), array.per_cache_line)
-            _fetch(array, cursor, ceil_div(max(0, lines - self.transforms), self.products))
-
-    def _per_tile_row(self, array: Array) -> int:
-        return array.strides[0] // self.spec.tile_rows
+    if target().spreads_prefetches:
+        return _spread(group, activations, product, products)
+    for array in activations:
+        line = array.per_cache_line
+        lines = ceil_div(_group_size(group.spec, array), line * products)
+        start = _next_group(group, array, product * lines * line)
+        for index in range(lines):
+            start.prefetch(index * line)
+    return None
 
 
-def _fetch(array: Array, cursor: Variable, lines: int) -> None:
-    """Prefetch this many cache lines from the cursor's element on, and move it past them."""
-    start = array.flat().shifted(cursor.value)
-    for line in range(lines):
-        start.prefetch(line * array.per_cache_line)
-    cursor.value += lines * array.per_cache_line
+def _spread(
+    group: Group, activations: Sequence[Array], product: Value, products: int
+) -> Callable[[], None]:
+    """The products take the arrays in turn, so that their inner loop needs only one cursor."""
+    spec, arrays = group.spec, len(activations)
+    shares = [ceil_div(_group_size(spec, array), products // arrays) for array in activations]
+    multiply_adds = spec.group_tiles * spec.source[2] * spec.result[2] // target().lanes
+    terms = multiply_adds // sums_per_block()
+    per_term = ceil_div(max(shares), terms * activations[0].per_cache_line)
+    cursor, step = Variable(Value(activations[0].address)), Variable(integer(0))
+    for number, (array, share) in enumerate(zip(activations, shares, strict=True)):
+        with when(product % arrays > number - 1):
+            cursor.value = Value(_next_group(group, array, product // arrays * share).address)
+            step.value = integer(ceil_div(share, terms * per_term))
+
+    def prefetch() -> None:
+        start = Array(cursor.value.raw, (1,))
+        for index in range(per_term):
+            start.prefetch(index * step.value)
+        cursor.value = Value(start.shifted(per_term * step.value).address)
+
+    return prefetch
+
+
+def _group_size(spec: ConvSpec, array: Array) -> int:
+    """Return how many of an array's elements belong to one group."""
+    return spec.group_images * spec.group_tile_rows * (array.strides[0] // spec.tile_rows)
+
+
+def _next_group(group: Group, array: Array, offset: Value) -> Array:
+    """Return an array's memory, from this many elements into the next group's part."""
+    tile_rows, last_image = group.spec.tile_rows, group.first_image + group.images - 1
+    tile_row = last_image * tile_rows + group.first_tile_row + group.tile_rows
+    return array.flat().shifted(tile_row * (array.strides[0] // tile_rows) + offset)

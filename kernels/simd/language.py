@@ -351,8 +351,7 @@ class Array:
     def prefetch(self, *indices: Index) -> None:
         """Ask for an element's cache line. This is safe at any address."""
         address = _builder().bitcast(self.shifted(*indices).address, cgutils.voidptr_t)
-        locality = INT32(2 if target().prefetches_stall else 3)  # 2 fills L2, and 3 also L1.
-        _call("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), locality, INT32(1))
+        _call("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
 
 
 def widen(value: Value) -> Value:

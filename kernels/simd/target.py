@@ -21,10 +21,11 @@ class Target:
     bf16: bool = False
 
     @property
-    def prefetches_stall(self) -> bool:
-        """Whether a burst of prefetches holds the core up, as it does on Intel's Skylake.
+    def spreads_prefetches(self) -> bool:
+        """Whether kernels prefetch inside their inner loops, and not in bursts between them.
 
-        The CPUs that have AVX-512 without BF16 include Skylake, Cascade Lake and Ice Lake.
+        That is faster on Intel's Skylake. Cascade Lake and Ice Lake, which also have AVX-512
+        without BF16, have not been timed.
         """
         return self.lanes == 16 and not self.bf16
 
