@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import pandas as pd
 import pytest
 import torch
 
@@ -44,18 +45,19 @@ def test_every_page_with_examples_is_tested_here():
 
 
 def test_the_readmes_table_1_is_the_published_folders(tmp_path):
+    names = "table1", "table1-fp32"
     folders = [
-        fg.report(shutil.copytree(ROOT / "results" / name, tmp_path / name))
-        for name in ("table1", "table1-fp32")
+        fg.report(shutil.copytree(ROOT / "results" / name, tmp_path / name)) for name in names
     ]
+    runs = pd.concat(pd.read_csv(tmp_path / name / "results.csv") for name in names)
+    assert not runs.duplicated(["method", "seed", "phase"]).any()
+    scores = runs.groupby(["method", "seed"]).accuracy.mean()
     published = [
-        (cell.method, f"{cell.accuracies.mean():.2f}", str(len(cell.runs)))
-        for results in folders
-        for cell in results.run_sets
-        if cell.runs
+        (method, f"{own.mean():.2f}", f"{own.std():.2f}" if len(own) > 1 else "", str(len(own)))
+        for method, own in scores.groupby("method")
     ]
     rows = re.findall(
-        r"^\| `(\S+)` \| ([\d.]+).* \| (\d+) \| [\d.]+ \|$",
+        r"^\| `(\S+)` \| ([\d.]+)(?: ± ([\d.]+))? \| (\d+) \| [\d.]+ \|$",
         (ROOT / "README.md").read_text("utf-8"),
         re.MULTILINE,
     )
