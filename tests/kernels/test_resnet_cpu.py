@@ -184,20 +184,38 @@ def test_the_same_with_avx2(monkeypatch):
     assert "5 passed, 4 skipped" in printed
 
 
+def modules(rig, target):
+    """Yield the name and the verified LLVM module of each distinct kernel, for any target."""
+    word = ir.IntType(64)
+    for specialization, name in {x.specialization: x.name for x in rig.launches()}.items():
+        module = ir.Module()
+        function = ir.Function(module, ir.FunctionType(word, [word] * 3), "kernel")
+        builder = ir.IRBuilder(function.append_basic_block())
+        builder.ret(specialization.emit(builder, target, *function.args))
+        parsed = binding.parse_assembly(str(module))
+        parsed.verify()
+        yield name, parsed
+
+
+def test_for_skylake_each_convolution_prefetches_in_the_blocks_that_multiply():
+    rig = Rig(torch.float32, 8, 9, 35, 1)
+    winograd = {x.name for x in rig.launches() if "prev_conv_out" in x.arguments} - {"pooling"}
+    spread = {
+        name
+        for name, module in modules(rig, Target(16, 32))
+        for block in map(str, module.get_function("kernel").blocks)
+        if "llvm.prefetch" in block and "llvm.fmuladd" in block
+    }
+    assert spread == winograd != set()
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the other tests compile natively")
 def test_the_kernels_compile_for_aarch64_to_neon_instructions():
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    triple, word = "aarch64-unknown-linux-gnu", ir.IntType(64)
+    triple = "aarch64-unknown-linux-gnu"
     machine = binding.Target.from_triple(triple).create_target_machine(features="+neon", opt=2)
-    launches = Rig(torch.float32, 20, 32, 32, 1).launches()
-    for specialization, name in {x.specialization: x.name for x in launches}.items():
-        module = ir.Module()
-        function = ir.Function(module, ir.FunctionType(word, [word] * 3), "kernel")
-        builder = ir.IRBuilder(function.append_basic_block())
-        builder.ret(specialization.emit(builder, Target.of(triple, "+neon"), *function.args))
-        parsed = binding.parse_assembly(str(module))
-        parsed.verify()
+    for name, parsed in modules(Rig(torch.float32, 20, 32, 32, 1), Target.of(triple, "+neon")):
         code = machine.emit_assembly(parsed)
         assert ".4s" in code, name
         assert "fmla" in code or not name.endswith(("forward", "backward")), name
