@@ -9,6 +9,7 @@ lanes throughout, and only the operands of the products are ever rounded to bf16
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
+from fastgcil.kernels.integers import ceil_div
 from fastgcil.kernels.resnet_cpu.activations import Read, Reader, Writer
 from fastgcil.kernels.resnet_cpu.groups import ConvSpec, Group
 from fastgcil.kernels.resnet_cpu.matmul import ROWS_PER_ROUND, as_element, matmul, terms_per_element
@@ -44,7 +45,7 @@ class Convolution:
         self.terms = terms_per_element(filters)
         algorithm, points = spec.algorithm, spec.algorithm.points
         depth, width = spec.source[2], spec.result[2]
-        tiles = spec.group_tiles + -spec.group_tiles % ROWS_PER_ROUND
+        tiles = ceil_div(spec.group_tiles, ROWS_PER_ROUND) * ROWS_PER_ROUND
         rows = (spec.group_tile_rows - 1) * algorithm.step + algorithm.window
         # These two are transformed along the width alone. Their first axis is the column of points.
         self.source_rows = workspace(
@@ -183,9 +184,10 @@ class Convolution:
 
     def _multiply(self, group: Group, column: Value, accumulate: Value) -> None:
         points, depth, width = self.algorithm.points, self.spec.source[2], self.spec.result[2]
-        products = 1 + self.spec.backward
+        per_point = 1 + self.spec.backward
+        products = points**2 * per_point
         for row in loop(0, points):
-            part, parts = (column * points + row) * products, points**2 * products
+            number = (column * points + row) * per_point
             matmul(
                 self.result_points.at(row),
                 self.source_points.at(row).pairs(),
@@ -193,7 +195,7 @@ class Convolution:
                 rows=group.tiles,
                 depth=depth // self.terms,
                 columns=width,
-                each_term=prefetch_share(group, self.activations, part, parts),
+                each_term=prefetch_share(group, self.activations, number, products),
             )
             if self.spec.backward:
                 matmul(
@@ -204,7 +206,7 @@ class Convolution:
                     depth=(group.tiles + self.terms - 1) // self.terms,
                     columns=width,
                     accumulate=accumulate,
-                    each_term=prefetch_share(group, self.activations, part + 1, parts),
+                    each_term=prefetch_share(group, self.activations, number + 1, products),
                 )
 
     def _transform_result(self, group: Group, column: Value) -> None:

@@ -20,7 +20,8 @@ def prefetch_share(
         products: How many products a group has.
 
     Returns:
-        If the target spreads its prefetches, what `matmul` must call for each term to make them.
+        None, once the prefetches are emitted. If the target spreads its prefetches, none is
+        emitted yet, and the result is a function that `matmul` must call in its inner loop.
     """
     if target().spreads_prefetches:
         return _spread(group, activations, product, products)
@@ -36,7 +37,10 @@ def prefetch_share(
 def _spread(
     group: Group, activations: Sequence[Array], product: Value, products: int
 ) -> Callable[[], None]:
-    """The products take the arrays in turn, so that their inner loop needs only one cursor."""
+    """Return a function that prefetches the next few cache lines of a product's share.
+
+    The products take the arrays in turn, so that their inner loop needs only one cursor.
+    """
     spec, arrays = group.spec, len(activations)
     shares = [ceil_div(_group_size(spec, array), products // arrays) for array in activations]
     multiply_adds = spec.group_tiles * spec.source[2] * spec.result[2] // target().lanes
@@ -63,7 +67,7 @@ def _group_size(spec: ConvSpec, array: Array) -> int:
 
 
 def _next_group(group: Group, array: Array, offset: Value) -> Array:
-    """Return an array's memory, from this many elements into the next group's part."""
+    """Return an array's memory, starting `offset` elements into the next group's part."""
     tile_rows, last_image = group.spec.tile_rows, group.first_image + group.images - 1
     tile_row = last_image * tile_rows + group.first_tile_row + group.tile_rows
     return array.flat().shifted(tile_row * (array.strides[0] // tile_rows) + offset)
