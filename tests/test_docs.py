@@ -6,6 +6,7 @@ import shutil
 import pandas as pd
 import pytest
 import torch
+from scipy.stats import ttest_rel
 
 import fastgcil as fg
 from fastgcil.engine.cli.main import main
@@ -56,12 +57,16 @@ def test_the_readmes_table_1_is_the_published_folders(tmp_path):
         (method, f"{own.mean():.2f}", f"{own.std():.2f}" if len(own) > 1 else "", str(len(own)))
         for method, own in scores.groupby("method")
     ]
+    readme = (ROOT / "README.md").read_text("utf-8")
     rows = re.findall(
         r"^\| `(\S+)` \| ([\d.]+)(?: ± ([\d.]+))? \| (\d+) \| [\d.]+ \|$",
-        (ROOT / "README.md").read_text("utf-8"),
+        readme,
         re.MULTILINE,
     )
     assert sorted(rows) == sorted(published) != []
+    low, high = ttest_rel(scores["remix"], scores["er"]).confidence_interval()
+    gap = (scores["remix"] - scores["er"]).mean()
+    assert f"{gap:.1f} points ahead of `er` (95% t interval: {low:.1f} to {high:.1f})" in readme
     for results in folders:
         assert all(run.finished for run in results.runs)
         assert results.manifest["data"]["as_paper"]
